@@ -13,9 +13,9 @@ from .algorithms.ghosh import Ghosh2024 as Ghosh2024
 from .algorithms.ncs_lsvi import NCSLSVI as NCSLSVI
 from .algorithms.oplb_sp import OPLBSP as OPLBSP
 from .algorithms.opse import OPSE as OPSE
-from .construct import function_cmdp as function_cmdp
-from .construct import linear_cmdp as linear_cmdp
-from .construct import tabular_cmdp as tabular_cmdp
+from .construct.functions import function_cmdp as function_cmdp
+from .construct.listed import linear_cmdp as linear_cmdp
+from .construct.listed import tabular_cmdp as tabular_cmdp
 from .core.compiler import jit as jit
 from .core.random import run_key as run_key
 from .envs.toy_text import from_gymnasium as from_gymnasium

@@ -13,7 +13,14 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from lcmdp_jax.core import checks
-from lcmdp_jax.reports.statistics import CONFIDENCE, mean_interval, run_dims, total_over_constraints
+from lcmdp_jax.reports.statistics import (
+    CONFIDENCE,
+    mean_interval,
+    replicates,
+    run_dims,
+    total_over_constraints,
+    with_episodes,
+)
 
 __all__ = ["curves", "heatmap", "overview", "paper_figure", "policy", "tradeoff"]
 
@@ -42,6 +49,7 @@ def curves(data: xr.Dataset, quantity: str = "regret", ax: Axes | None = None, *
 
 def heatmap(data: xr.Dataset, quantity: str = "regret", ax: Axes | None = None) -> Axes:
     """Draw the mean final value of a quantity over a grid of two settings. Cells without a result are left empty."""
+    data = with_episodes(data)
     mean = mean_interval(total_over_constraints(_quantity(data, quantity).isel(episode=-1)))[0]
     mean = mean.squeeze() if mean.ndim > 2 else mean
     if mean.ndim != 2:
@@ -51,13 +59,13 @@ def heatmap(data: xr.Dataset, quantity: str = "regret", ax: Axes | None = None) 
     for axis, dim in zip((ax.yaxis, ax.xaxis), mean.dims, strict=True):
         axis.set_ticks(range(mean.sizes[dim]), [_text(value) for value in mean[dim].values], parse_math=False)
         axis.set_label_text(str(dim))
-    ax.figure.colorbar(image, ax=ax, label=f"{_label(data, quantity)}, mean at episode {int(data.episode[-1]):,}")
+    ax.figure.colorbar(image, ax=ax, label=f"{_label(data, quantity)}, mean at episode {float(data.episode[-1]):,.0f}")
     return ax
 
 
 def tradeoff(data: xr.Dataset, ax: Axes | None = None) -> Axes:
     """Draw final regret against final violation, with confidence intervals, for each algorithm and grid point."""
-    ax, final = _axes(ax), data.isel(episode=-1)
+    ax, final = _axes(ax), with_episodes(data).isel(episode=-1)
     pairs = zip(_groups(total_over_constraints(final.violation)), _groups(final.regret), strict=True)
     handles = []
     for ((label, violation), (_, regret)), colour, marker in zip(
@@ -66,7 +74,7 @@ def tradeoff(data: xr.Dataset, ax: Axes | None = None) -> Axes:
         (x, x_error), (y, y_error) = mean_interval(violation), mean_interval(regret)
         bars = ax.errorbar(float(x), float(y), float(y_error), float(x_error), fmt=marker, color=colour, capsize=3)
         handles.append((bars, label))
-    _legend(ax, handles, title=f"Bars: {CONFIDENCE:.0%} confidence intervals")
+    _legend(ax, handles, title=f"Bars: {_confidence(final.regret)}")
     ax.set(xlabel=_label(data, "violation"), ylabel=_label(data, "regret"))
     return ax
 
@@ -94,21 +102,24 @@ def policy(data: Any, ax: Axes | None = None) -> Axes:
 
 
 def overview(data: xr.Dataset) -> Figure:
-    """Draw regret, violation and safe-policy deployments side by side."""
-    return _panels({"": data}, "regret", {})
+    """Draw regret, its positive parts, violation and safe-policy deployments side by side."""
+    return _panels({"": data}, ("regret", "strong_regret"), {})
 
 
 def paper_figure(results: Mapping[str, xr.Dataset]) -> Figure:
     """Draw the paper's figure, with a row for each named sweep."""
-    return _panels(results, "strong_regret", _PAPER_NAMES)
+    return _panels(results, ("strong_regret",), _PAPER_NAMES)
 
 
-def _panels(results: Mapping[str, xr.Dataset], regret: str, names: Mapping[str, str]) -> Figure:
-    figure = plt.figure(figsize=(10.5, 2.7 * len(results) + 0.6), layout="constrained")
+def _panels(results: Mapping[str, xr.Dataset], regrets: tuple[str, ...], names: Mapping[str, str]) -> Figure:
+    quantities = (*regrets, "violation", "safe_deployments")
+    figure = plt.figure(figsize=(3.5 * len(quantities), 2.7 * len(results) + 0.6), layout="constrained")
     handles: dict[str, Any] = {}
     order = [label for data in results.values() for label, _ in _groups(data.violation)]
-    for row, (title, data) in zip(figure.subplots(len(results), 3, squeeze=False), results.items(), strict=True):
-        for ax, quantity in zip(row, (regret, "violation", "safe_deployments"), strict=True):
+    for row, (title, data) in zip(
+        figure.subplots(len(results), len(quantities), squeeze=False), results.items(), strict=True
+    ):
+        for ax, quantity in zip(row, quantities, strict=True):
             values, deployments = _quantity(data, quantity), quantity == "safe_deployments"
             if deployments and "algorithm" in values.dims and values.any():
                 values = values.sel(algorithm=(values > 0).any([dim for dim in values.dims if dim != "algorithm"]))
@@ -129,7 +140,8 @@ def _draw_curves(ax: Axes, values: xr.DataArray, log: bool, order: list[str] | N
     for label, group in groups:
         mean, half_width = mean_interval(group)
         colour, dashes = (choices[styles.index(label) % len(choices)] for choices in (_COLOURS, _DASHES))
-        handles.append((ax.plot(mean.episode, mean, color=colour, linestyle=dashes, linewidth=1.8)[0], label))
+        style: dict[str, Any] = {"linestyle": dashes, "linewidth": 1.8, "marker": "o" if mean.size == 1 else ""}
+        handles.append((ax.plot(mean.episode, mean, color=colour, **style)[0], label))
         low = (mean - half_width).clip(0 if values.name in _NEVER_NEGATIVE else -np.inf)
         ax.fill_between(mean.episode, low, mean + half_width, color=colour, alpha=0.16, linewidth=0)
     ax.set(xlabel="Episode", xscale="log" if log else "linear")
@@ -152,9 +164,14 @@ def _groups(values: xr.DataArray) -> Iterator[tuple[str, xr.DataArray]]:
 
 
 def _band_key(values: xr.DataArray) -> list[tuple[Any, str]]:
-    runs = int(np.prod([values.sizes[dim] for dim in run_dims(values)]))
-    label = f"{CONFIDENCE:.0%} confidence, {runs:,} runs"
-    return [(Patch(color="0.4", alpha=0.25, linewidth=0), label)] if runs > 1 else []
+    return [(Patch(color="0.4", alpha=0.25, linewidth=0), _confidence(values))] if replicates(values)[0] > 1 else []
+
+
+def _confidence(values: xr.DataArray) -> str:
+    count, units = replicates(values)
+    return f"{CONFIDENCE:.0%} confidence, " + (
+        f"{count:,} runs" if units == "seeds" else f"means of {count:,} problems"
+    )
 
 
 def _legend(parent: Any, entries: list[tuple[Any, str]], **options: Any) -> None:
@@ -167,8 +184,9 @@ def _legend(parent: Any, entries: list[tuple[Any, str]], **options: Any) -> None
 
 
 def _quantity(data: xr.Dataset, name: str) -> xr.DataArray:
+    data = with_episodes(data)
     over_time = [str(key) for key, values in data.items() if "episode" in values.dims]
-    return data[checks.known_name("quantity", name, over_time)].where(~data.failed)
+    return data[checks.known_name("quantity", name, over_time)].where(data.failed == 0)
 
 
 def _label(data: xr.Dataset, quantity: str) -> str:

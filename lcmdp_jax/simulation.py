@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array, lax
 
 from lcmdp_jax.algorithms.base import MOST_ATTEMPTS, Algorithm, as_algorithm
-from lcmdp_jax.core import checks
+from lcmdp_jax.core import checks, memory
 from lcmdp_jax.core.numerics import Compensated
-from lcmdp_jax.core.pytree import in_working_precision, select
-from lcmdp_jax.core.tiles import size_in_bytes, with_tiled_vmap
+from lcmdp_jax.core.pytree import in_float64, in_working_precision, select
+from lcmdp_jax.core.tiles import WORKING_COPIES, size_in_bytes, with_tiled_vmap
 from lcmdp_jax.planning.exact import solve
 from lcmdp_jax.problems.cmdp import CMDP
 from lcmdp_jax.problems.functional import FunctionCMDP
@@ -34,9 +34,9 @@ class History(NamedTuple):
     episode: Any
     regret: Any  # the total of optimal value minus reward
     strong_regret: Any  # the total of its positive parts
-    violation: Any  # the total shortfall of the unsafe episodes
-    signed_violation: Any  # the total of threshold minus utility
-    worst_shortfall: Any  # the greatest threshold minus utility so far
+    violation: Any  # the total shortfall of the unsafe episodes, in the limit's units
+    signed_violation: Any  # the total of threshold minus utility, or of cost minus budget
+    worst_shortfall: Any  # the greatest of those so far
     unsafe_episodes: Any
     safe_deployments: Any
     attempts: Any  # how many times the learner planned: for the softmax family, its backward passes
@@ -47,6 +47,7 @@ class History(NamedTuple):
     optimal_value: Any  # these two have no episode axis
     failed: Any
     cost: Any = None  # for a problem stated with costs
+    certified_cost: Any = None
     step_violations: Any = None  # for a problem with a step limit: how many actions taken exceeded it
     reward_error: Any = None  # standard errors, where `reward` and `utility` are Monte Carlo estimates
     utility_error: Any = None
@@ -71,6 +72,18 @@ class Setup(NamedTuple):
     algorithm: Algorithm
     problem: Problem
     optimal_value: Any
+
+
+def record_count(episodes: int, record: str | Sequence[int] | None) -> int:
+    """Return the length of `recorded_episodes`, without listing every episode."""
+    if isinstance(record, str) and checks.known_name("record", record, ["all"]):
+        return episodes
+    return len(recorded_episodes(episodes, record))
+
+
+def record_bytes(records: int, constraints: int = 1, other_numbers: int = 0) -> int:
+    """Return about how much memory one run's `History` takes."""
+    return (records * (7 + 7 * constraints) + 32 + other_numbers) * (8 if in_float64() else 4)
 
 
 def recorded_episodes(episodes: int, record: str | Sequence[int] | None = None) -> np.ndarray:
@@ -105,7 +118,7 @@ def begin(setup: Setup) -> Run:
     gains, counts, latest = jax.tree.map(
         jnp.zeros_like, jax.eval_shape(lambda: _attempt(setup, jnp.zeros(2, jnp.uint32), learner, jnp.int32(0))[2:])
     )
-    tallies = counts | {"worst_shortfall": jnp.full_like(problem.threshold, -jnp.inf)}
+    tallies = counts | {"worst_shortfall": jnp.full_like(problem.slack, -jnp.inf)}
     totals = {name: Compensated.of(zero) for name, zero in gains.items()}
     return Run(learner, jnp.int32(0), jnp.int32(0), ~(problem.slack >= 0).all(), totals, tallies, latest)
 
@@ -142,6 +155,12 @@ def advance(setup: Setup, key: Array, run: Run, stops: Array) -> tuple[Run, dict
     return lax.scan(until, run, stops)
 
 
+def first_attempt(algorithm: Algorithm, problem: Problem) -> tuple[Any, ...]:
+    """Call each part of an algorithm and a problem once, as a run would. Tracing this shows what they compute."""
+    setup = set_up(algorithm, problem, optimal_value=0.0)
+    return _attempt(setup, jnp.zeros(2, jnp.uint32), setup.algorithm.init(setup.problem.task), jnp.int32(0))
+
+
 def next_policy(setup: Setup, run: Run) -> Any:
     """Return the policy that a run would play in its next episode."""
     return setup.algorithm.plan(setup.problem.task, run.learner)[0].policy
@@ -155,22 +174,23 @@ def _attempt(setup: Setup, key: Array, learner: Any, episode: Array) -> tuple[An
     if isinstance(problem, CMDP) and jnp.shape(decision.policy) != problem.reward.shape:
         raise ValueError(f"plan gave a policy of shape {jnp.shape(decision.policy)}, but needs {problem.reward.shape}")
     trajectory = problem.rollout(decision.policy, key, episode)
-    value = problem.evaluate(decision.policy, key, episode)
-    shortfall, error = problem.shortfall(value)
+    value, shortfall, unsafe = problem.score(decision.policy, key, episode)
     regret = optimal_value - value.reward
     gains = {
         "regret": regret,
         "strong_regret": jnp.maximum(regret, 0),
-        "violation": jnp.where(shortfall > error, shortfall, 0),
+        "violation": jnp.where(unsafe, shortfall, 0),
         "signed_violation": shortfall,
         "attempts": jnp.ones_like(regret),
     }
     counts = {
-        "unsafe_episodes": (shortfall > error).any(),
+        "unsafe_episodes": unsafe.any(),
         "safe_deployments": decision.used_safe_policy,
         "step_violations": problem.step_violations(trajectory),
     }
     claims = {"certified_utility": decision.certified_utility, "multiplier": decision.multiplier}
+    if problem.budget is not None:
+        claims["certified_cost"] = decision.certified_cost
     latest = value._asdict() | {name: jnp.broadcast_to(claim, shortfall.shape) for name, claim in claims.items()}
     states = searching, algorithm.update(task, searching, trajectory)
     return done, states, gains, _present(counts, jnp.int32), _present(latest, float)
@@ -199,6 +219,9 @@ def simulate(
     episodes = checks.count("episodes", episodes)
     algorithm = as_algorithm(algorithm).for_episodes(cmdp.task, episodes)
     algorithm.check(cmdp.task)
+    records = record_count(episodes, record)
+    size = 2 * record_bytes(records, cmdp.constraint.count)  # the loop's own copy, and the one returned
+    memory.require(size, f"the records of {records:,} episodes", "record fewer episodes with record=")
     algorithm.check_assumptions(cmdp)
     if isinstance(key, int):
         raise ValueError(f"key is the number {key}; pass jax.random.key({key}), or run_key({key}) to replay a sweep")
@@ -211,6 +234,7 @@ def simulate(
 def _simulate(
     algorithm: Algorithm, problem: Problem, key: Array, optimal_value: Any, stops: Array, policies: bool
 ) -> History:
+    working_bytes(algorithm, problem)
     setup = set_up(algorithm, problem, optimal_value)
 
     def whole(setup: Setup, key: Array, stops: Array) -> dict[str, Any]:
@@ -225,6 +249,15 @@ def run_bytes(setup: Setup) -> int:
     """Estimate what one run holds: its learner's state and a policy."""
     task = setup.problem.task
     return size_in_bytes((jax.eval_shape(lambda s: s.algorithm.init(s.problem.task), setup), task.safe_policy)) + 256
+
+
+def working_bytes(algorithm: Algorithm, problem: Problem, runs: int = 1) -> int:
+    """Estimate the memory that some runs take while they advance together. Raise if that is more than there is."""
+    size = WORKING_COPIES * run_bytes(Setup(algorithm, problem, np.zeros(())))
+    size = runs * (size + (0 if isinstance(problem, CMDP) else problem.sampling_bytes))
+    fix = "use fewer states or a shorter horizon" if isinstance(problem, CMDP) else "plan fewer episodes"
+    memory.require(size, f"running {type(algorithm).__name__} on this problem", fix)
+    return size
 
 
 def check_problem(candidate: Any) -> None:

@@ -128,15 +128,15 @@ def test_the_extended_problem_agrees_with_highs(states, horizon):
             2 * arrays["reward"],
             arrays["utility"] - 0.1,
         )
-        threshold = fraction * reference.most(box.centre, box.utility)
-        policy, edge = solve(lc.tabular_cmdp(**arrays).task.replace(threshold=jnp.float32(threshold)), box)
+        threshold = fraction * reference.most(box.centre, box.safety)
+        task = lc.tabular_cmdp(**arrays).with_limit(threshold).task
+        task = task.replace(slack=0 * task.slack)  # so that the target is the threshold itself
+        policy, edge = solve(task, box._replace(safety=task.constraint.safety(box.safety)))
         expected = reference.extended_optimum(*box, threshold)
         outcomes.add(expected is None)
         assert bool(edge.feasible) == (expected is not None)
         if expected is not None:
-            assert edge.share * edge.safe.reward + (1 - edge.share) * edge.risky.reward == pytest.approx(
-                expected, abs=1e-4
-            )
+            assert edge.mean(lambda vertex: vertex.reward) == pytest.approx(expected, abs=1e-4)
             assert reference.extended_optimum(*box, threshold - 1e-5, policy) == pytest.approx(expected, abs=2e-3)
     assert outcomes == {True, False}
 
@@ -157,8 +157,9 @@ def test_the_step_limit_has_its_own_optimum_and_count():
     history = lc.simulate(lc.Uniform(), cmdp, jax.random.key(0), 20_000)
     rate = reference.value(np.asarray(cmdp.transitions), ~allowed, cmdp.task.uniform_policy())
     assert history.step_violations[-1] == pytest.approx(20_000 * rate, rel=0.06)
+    dearer = cmdp.replace(constraint=cmdp.constraint.replace(payoff=0.99 * cmdp.cost + 0.01))
     with pytest.raises(ValueError, match="safe action of cost 0"):
-        lc.simulate(lc.NCSLSVI(), cmdp.replace(cost=cmdp.cost + 0.01), jax.random.key(0), 5)
+        lc.simulate(lc.NCSLSVI(), dearer, jax.random.key(0), 5)
 
 
 def test_any_object_with_the_three_methods_can_be_swept():

@@ -14,9 +14,10 @@ from lcmdp_jax.estimators import Counts, Ridge
 def task_with(features):
     zeros = np.zeros(features.shape[:2])
     safe_policy = zeros + 1 / zeros.shape[1]
-    return lc.Task(
+    task = lc.Task(
         features=features, reward=zeros, utility=zeros, safe_policy=safe_policy, threshold=0, slack=0, horizon=2
     )
+    return task.replace(ridge=jnp.ones(()))  # whatever the features' scale, which is what presses float32
 
 
 def learn(task, states, actions, output=lambda ridge: None):

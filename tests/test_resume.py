@@ -18,8 +18,9 @@ from lcmdp_jax.sweeps.store import open_store
 
 LONG = {"seeds": 2, "episodes": 1_500_000}
 WORKER = f"""
-import sys, lcmdp_jax as lc, reference, test_resume
+import signal, sys, lcmdp_jax as lc, reference, test_resume
 from lcmdp_jax.sweeps import runner
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts by ignoring it
 runner._SAVE_SECONDS = runner._CHUNK_SECONDS = 0.02
 reference.sweep(lc.OPSE(), test_resume.problem(), out=sys.argv[1], **{LONG})
 """
@@ -100,7 +101,7 @@ def test_another_study_is_refused_and_nothing_changes(changes, message, tmp_path
 def test_a_second_writer_and_a_newer_format_are_refused(tmp_path):
     with open_store(tmp_path), pytest.raises(ValueError, match="another sweep is writing"):
         sweep(lc.OPSE(), problem(), seeds=1, episodes=5, out=tmp_path)
-    (tmp_path / "study.json").write_text(json.dumps({"format_version": 2}))
+    (tmp_path / "study.json").write_text(json.dumps({"format_version": 3}))
     with pytest.raises(ValueError, match="upgrade lcmdp_jax"):
         sweep(lc.OPSE(), problem(), seeds=1, episodes=5, out=tmp_path)
 
@@ -116,6 +117,6 @@ def test_a_learner_whose_state_has_changed_is_refused_and_nothing_is_lost(tmp_pa
         def init(self, task):
             return {"visits": np.zeros(3)}
 
-    with pytest.raises(ValueError, match=r"another state: its state learner\.visits is None"):
+    with pytest.raises(ValueError, match="the code of Mine"):
         sweep(Mine(), problem(), seeds=1, episodes=20, out=tmp_path)
     assert contents(tmp_path / "tiles") == before

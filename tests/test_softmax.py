@@ -138,7 +138,7 @@ def test_learned_payoffs_do_not_read_the_tables():
     cmdp = lc.linear_cmdp(**reference.linear(), noise=0.1)
     known = cmdp.task
     blind = lc.Task(
-        features=known.features, safe_policy=known.safe_policy, threshold=known.threshold, slack=known.slack, noise=0.1
+        **{name: getattr(known, name) for name in ("features", "safe_policy", "threshold", "slack", "noise", "ridge")}
     )
     opse, seen = lc.OPSE(learn_payoffs=True), cmdp.rollout(cmdp.safe_policy, jnp.zeros(2, jnp.uint32), jnp.int32(0))
     trials = [
@@ -147,8 +147,9 @@ def test_learned_payoffs_do_not_read_the_tables():
     np.testing.assert_array_equal(trials[0].policy, trials[1].policy)
     with pytest.raises(ValueError, match="needs the task's reward and utility"):
         lc.OPSE().init(blind)
+    curved = lc.linear_cmdp(**reference.linear() | {"utility": cmdp.utility**4, "threshold": 0})
     with pytest.raises(ValueError, match="must be linear in the features"):
-        lc.simulate(opse, cmdp.replace(utility=cmdp.utility**4), jax.random.key(0), 5)
+        lc.simulate(opse, curved, jax.random.key(0), 5)
 
 
 @pytest.mark.parametrize("optimizer", [None, optax.sgd(0.25)])

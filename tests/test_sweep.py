@@ -31,8 +31,10 @@ def test_the_totals_of_a_fixed_policy_are_those_worked_out_by_hand():
     for name, rate in expected.items():
         np.testing.assert_allclose(data[name], rate * data.episode, rtol=1e-6)
     assert (data.cost[0], data.budget, data.optimal_value) == pytest.approx((0.5, 0.2, 0.2))
-    rounding = sweep(lc.Uniform(), lc.tabular_cmdp(**arrays, budget=0.5 - 2e-6), seeds=1, episodes=1_000_001)
-    assert rounding.violation.max() == rounding.unsafe_episodes.max() == 0
+    for excess, unsafe in ((1e-7, 0), (2e-6, 100)):
+        close = sweep(lc.Uniform(), lc.tabular_cmdp(**arrays, budget=0.5 - excess), seeds=1, episodes=100)
+        assert close.unsafe_episodes.max() == unsafe
+        assert close.violation.max() == pytest.approx(unsafe * excess, rel=0.02)
 
 
 def test_simulate_replays_a_run_of_a_sweep_alone_and_under_vmap():
@@ -134,8 +136,9 @@ def test_one_problem_is_not_copied_for_each_seed(monkeypatch):
     shapes, prepare = [], runner.Runner._instances
 
     def watched(*arguments):
-        shapes.append((instance := prepare(*arguments))[0].reward.shape)
-        return instance
+        instance, digest = prepare(*arguments)
+        shapes.append(instance.problem.reward.shape)
+        return instance, digest
 
     monkeypatch.setattr(runner.Runner, "_instances", watched)
     sweep(lc.Uniform(), problem(), seeds=100, episodes=2)

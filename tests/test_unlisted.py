@@ -33,6 +33,7 @@ def both_ways(**changes):
         "threshold": listed.threshold,
         "slack": listed.slack,
         "horizon": 3,
+        "ridge": listed.ridge,
     }
     return listed, lc.function_cmdp(**arguments | changes)
 
@@ -50,6 +51,7 @@ def test_a_problem_written_both_ways_gives_the_same_policies(algorithm, monkeypa
     # The one intended difference: without a list of states, values are bounded by what they could be.
     monkeypatch.setattr(Stage, "extremes", ReplayStage.extremes)
     listed, unlisted = both_ways()
+    listed = listed.replace(constraint=listed.constraint.replace(origin=jnp.zeros(())))  # as those bounds assume
     algorithm = algorithm.with_settings(kappa=0.1, lambda_max=100, planned_episodes=160, search=lc.Bisection())
     episodes = reference.random_episodes(listed, 150)
     table, _ = algorithm.plan(listed.task, reference.taught(algorithm, listed.task, episodes))

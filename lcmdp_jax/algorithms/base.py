@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from lcmdp_jax.core import checks
+from lcmdp_jax.core import checks, memory
 from lcmdp_jax.core.packing import Packed, packed
-from lcmdp_jax.core.pytree import Frozen, in_working_precision, is_concrete, select, static
+from lcmdp_jax.core.pytree import Frozen, in_working_precision, is_concrete, static
+from lcmdp_jax.core.tiles import WORKING_COPIES, size_in_bytes
 from lcmdp_jax.problems.records import Decision, Trajectory
 from lcmdp_jax.problems.trajectories import checked_trajectory
 
@@ -103,7 +104,11 @@ class BuiltIn(Algorithm):
             elif isinstance(field.default, bool):
                 if not isinstance(value, bool | np.bool_):
                     raise ValueError(f"{field.name} is {value!r}; it must be True or False")
-            elif field.type is Any and not field.metadata.get("static"):
+            elif (
+                field.type is Any
+                and not field.metadata.get("static")
+                and (value is not None or field.default is not None)
+            ):
                 below = 1 if field.name == "delta" else np.inf
                 self.__dict__[field.name] = checks.setting(field.name, value, field.name in self.positive, below)
 
@@ -114,7 +119,7 @@ class BuiltIn(Algorithm):
     def check(self, task: Any) -> None:
         self.require(task.is_listed or not self.needs_listed_states, "listed states; use OPSE or BernsteinOPSE")
         self.require(task.step_limit is None, "a limit on the episode's total; for a limit on each step, use NCSLSVI")
-        known = task.reward is not None and task.utility is not None
+        known = not task.is_listed or (task.reward is not None and task.constraint.payoff is not None)
         self.require(known or self.learns_payoffs, "the task's reward and utility, unless it is learning them")
         for name, value in self.numeric_settings().items():
             if name in self.per_step:
@@ -176,14 +181,15 @@ def as_algorithm(candidate: Any) -> Algorithm:
 
 @jax.jit
 def plan_by_attempts(algorithm: Packed, task: Packed, state: Any) -> tuple[Decision, Any]:
-    """Repeat `attempt` until it ends. If it never does, `certified_utility` is NaN."""
+    """Repeat `attempt` until it ends. If it never does, the certified values are NaN."""
 
     def again(loop: tuple[Any, Any, Any, Array]) -> tuple[Decision, Any, Array, Array]:
         # XLA:CPU runs a small loop as one kernel. This stops it from moving work out, where each piece costs far more.
         *fixed, state, count = lax.optimization_barrier((algorithm, task, loop[1], loop[3]))
         learner, known = (each.unpacked() for each in fixed)
         decision, state, done = learner.resolve(known).attempt(known, state)
-        decision = decision._replace(certified_utility=select(done, decision.certified_utility, jnp.nan))
+        claims = {name: getattr(decision, name) for name in ("certified_utility", "certified_cost")}
+        decision = decision._replace(**{name: jnp.where(done, claim, jnp.nan) for name, claim in claims.items()})
         return decision, state, jnp.asarray(done), count + 1
 
     first = (None, state, jnp.bool(False), jnp.int32(0))
@@ -204,6 +210,9 @@ def checked_init(init: Method) -> Method:
             raise ValueError(
                 f"{type(self).__name__} needs to know how many episodes it will play; pass planned_episodes="
             )
+        if is_concrete(task):  # the simulator, which traces this, has checked for itself
+            size = WORKING_COPIES * size_in_bytes(compiled.eval_shape(self, task))
+            memory.require(size, f"running {type(self).__name__} on this task", "use a smaller one")
         return compiled(self, task)
 
     return checked  # type: ignore[return-value]

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lcmdp_jax.algorithms.base import BuiltIn
+from lcmdp_jax.algorithms.decisions import claiming
 from lcmdp_jax.problems.records import Decision, Trajectory
 
 
@@ -32,8 +33,5 @@ class AlwaysSafe(_Fixed):
     promises_safety = True
 
     def attempt(self, task: Any, state: tuple[()]) -> tuple[Decision, tuple[()], bool]:
-        return (
-            Decision(task.safe_policy, used_safe_policy=True, certified_utility=task.threshold + task.slack),
-            state,
-            True,
-        )
+        decision = Decision(task.safe_policy, used_safe_policy=True)
+        return claiming(task, task.constraint.bound + task.slack, decision), state, True

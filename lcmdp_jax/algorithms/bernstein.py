@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array
 
-from lcmdp_jax.algorithms.scales import Scales
-from lcmdp_jax.algorithms.softmax import SoftmaxLearner, Values, like
+from lcmdp_jax.algorithms.scales import Scales, prior_pull
+from lcmdp_jax.algorithms.softmax import SoftmaxLearner, Values
 from lcmdp_jax.core.numerics import softmax_policy
 from lcmdp_jax.core.products import combine, mean_under
 from lcmdp_jax.estimators import Stage
@@ -30,6 +30,7 @@ class BernsteinOPSE(SoftmaxLearner):
         delta: The target probability that a run is ever unsafe. It sets `z` and `c`.
         z: How many standard errors are taken off an estimate of the next utility.
         c: For how many times its expected wait a catastrophe may have stayed unseen.
+        c_prior: The most that the prior can bias an estimate, in units of one sample's greatest effect.
         optimism: Both constants, for the bonus on reward, at first. It grows with the logarithm of the episode.
         compensation: The share of the utility's penalty, priced by a multiplier of up to 1, added to the reward.
         cooling: `kappa` is the first temperature. After k episodes it has fallen by `sqrt(1 + k / cooling)`.
@@ -38,6 +39,7 @@ class BernsteinOPSE(SoftmaxLearner):
     delta: Any = 1e-5
     z: Any = None
     c: Any = None
+    c_prior: Any = None
     optimism: Any = 0.57
     compensation: Any = 0.45
     cooling: Any = 200.0
@@ -50,17 +52,20 @@ class BernsteinOPSE(SoftmaxLearner):
         low, high = stage.extremes(following.reward, steps * 1.0)
         # An upper bound on the reward is a lower bound on its negative.
         reward = _moments(stage, -following.reward, -high, -low)
-        return Values(reward, _moments(stage, following.utility, *stage.extremes(following.utility, steps * 1.0)))
+        return Values(reward, _moments(stage, following.safety, *stage.extremes(following.safety, steps * 1.0)))
 
     def backup(self, stage: Stage, fits: Values, multiplier: Array) -> tuple[Array, Values]:
-        next_utility, penalty = _lower_bound(stage, fits.utility, self.z, self.c)
+        # The heights that are regressed can dwarf a small budget, so their rounding counts as bias too.
+        bias = self.c_prior * stage.leverage + 4 * jnp.finfo(stage.leverage.dtype).eps
+        next_safety, penalty = _lower_bound(stage, fits.safety, self.z, self.c, bias)
         next_loss, _ = _lower_bound(stage, fits.reward, self.optimism, self.optimism)
         # The multiplier makes a penalised action look worse, and only trying it lowers the penalty.
-        repaid = self.compensation * (jnp.minimum(multiplier, 1) + 0.2) / multiplier.size
-        q_utility = stage.utility + next_utility
+        unit = stage.constraint.unit
+        repaid = self.compensation * (jnp.minimum(multiplier * unit, 1) + 0.2) / (multiplier.size * unit)
+        q_safety = stage.safety + next_safety
         q_reward = stage.reward - next_loss + combine(repaid, penalty)
-        policy, entropy = softmax_policy(q_reward + combine(multiplier, q_utility), self.kappa)
-        return policy, Values(mean_under(policy, q_reward) + self.kappa * entropy, mean_under(policy, q_utility))
+        policy, entropy = softmax_policy(q_reward + combine(multiplier, q_safety), self.kappa)
+        return policy, Values(mean_under(policy, q_reward) + self.kappa * entropy, mean_under(policy, q_safety))
 
     def in_episode(self, played: Array) -> Self:
         # With a fixed optimism, an action that was unlucky at first might never be tried again.
@@ -72,9 +77,15 @@ class BernsteinOPSE(SoftmaxLearner):
         return self.derive(
             z=jnp.sqrt(2 * log),
             c=log,
-            kappa=(0.025 if task.threshold.size == 1 else 0.08) * scales.reward_spread,
+            c_prior=prior_pull(task),
+            kappa=(0.025 if task.constraint.count == 1 else 0.08) * scales.reward_spread,
             lambda_max=scales.lambda_max(task.horizon),
         )
+
+
+def _like(table: Array, other: Array) -> Array:
+    """Give a table the leading constraint axis of another, if that has one."""
+    return jnp.expand_dims(table, range(other.ndim - table.ndim))
 
 
 def _moments(stage: Stage, values: Array, low: Array, high: Array) -> Moments:
@@ -84,14 +95,16 @@ def _moments(stage: Stage, values: Array, low: Array, high: Array) -> Moments:
     return Moments(fit, stage.noise(jnp.clip(variance, 0, span * span / 4)), low[..., None], span)
 
 
-def _lower_bound(stage: Stage, moments: Moments, z: Any, c: Any) -> tuple[Array, Array]:
-    """Return a lower confidence bound on `P V`, and the penalty in it."""
+def _lower_bound(stage: Stage, moments: Moments, z: Any, c: Any, bias: Array | None = None) -> tuple[Array, Array]:
+    """Return a lower confidence bound on `P V`, and the penalty in it. `bias` is a share of the span."""
     if stage.step.is_last:
         return (jnp.zeros_like(moments.span),) * 2
     mean = jnp.clip(stage.predict(moments.fit), 0, moments.span)
     # The truth lies p below the estimate at most, where p^2 = z^2 beta^2 variance + c leverage p (growth - p / 2).
-    weight = c / 2 * like(stage.leverage, mean)
+    weight = c / 2 * _like(stage.leverage, mean)
     linear = weight * stage.variance_growth(mean, moments.variance, moments.span)
-    constant = moments.variance * like(jnp.square(z * stage.bonus), mean)
+    constant = moments.variance * _like(jnp.square(z * stage.bonus), mean)
     penalty = (linear + jnp.sqrt(linear * linear + (1 + weight) * constant)) / (1 + weight)
+    if bias is not None:
+        penalty += _like(bias, mean) * moments.span
     return moments.low + jnp.maximum(mean - penalty, 0), jnp.minimum(penalty, moments.span)

@@ -36,19 +36,19 @@ class DOPE(ExtendedLearner):
         n = jnp.maximum(visits, 1)
         centre = jnp.where(visits > 0, counts.arrivals / n, 1 / task.states)
         radius = self.c_variance * jnp.sqrt(jnp.maximum(centre * (1 - centre), 0) / n) + self.c_range / n
-        total, utility = radius.sum(-1), task.utility.reshape(task.reward.shape)
-        return Box(centre, radius, task.reward + by_step(self.c_r) * total, utility - by_step(self.c_u) * total)
+        total, safety = radius.sum(-1), task.constraint.safety().reshape(task.reward.shape)
+        return Box(centre, radius, task.reward + by_step(self.c_r) * total, safety - by_step(self.c_u) * total)
 
     def resolve(self, task: Task) -> Self:
         scales = Scales.of(task)
         if self.published:
             log = jnp.log(2.0 * task.safe_policy.size * self.planned / self.delta)
-            constants = {"c_r": task.horizon**2 / scales.slack, "c_u": float(task.horizon)}
+            constants = {"c_r": task.horizon**2 * scales.unit / scales.slack, "c_u": task.horizon * scales.unit}
             return self.derive(c_variance=2 * jnp.sqrt(log), c_range=14 * log / 3, **constants)
         # The optimistic kernel gains up to B / 2 times the spread. What is left of the penalty covers 5 standard
         # errors, and an outcome that stays unseen for 13 times its expected wait.
-        resolved = self.derive(c_variance=0.25, c_range=1.3 / task.states, c_u=10.5 * scales.utility_spread)
-        return resolved.derive(c_r=scales.reward * resolved.c_u)
+        resolved = self.derive(c_variance=0.25, c_range=1.3 / task.states, c_u=10.5 * scales.safety_spread)
+        return resolved.derive(c_r=scales.reward * resolved.c_u / scales.unit)
 
     def needs_planned_episodes(self, task: Any) -> bool:
         return self.published

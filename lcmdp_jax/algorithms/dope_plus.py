@@ -10,6 +10,7 @@ from lcmdp_jax.algorithms.extended import Box, ExtendedLearner, by_step
 from lcmdp_jax.algorithms.scales import Scales
 from lcmdp_jax.core.pytree import static
 from lcmdp_jax.estimators import Counts
+from lcmdp_jax.estimators.stage import split_payoffs
 from lcmdp_jax.problems.task import Task
 
 _STANDARD_ERRORS = 5.0
@@ -19,7 +20,7 @@ _UNSEEN_WAITS = 13.0
 class DOPEPlus(ExtendedLearner):
     """DOPE with a penalty U that uses the law of total variance, and so depends on the planned episodes K.
 
-    The published terms would need about 1e12 episodes, so each has a scale; `published=True` sets them all to 1.
+    The published terms would need about 1e12 episodes, so each has a scale; `published=True` leaves them unscaled.
 
     Attributes:
         box_scale: On the radius of the box.
@@ -45,6 +46,7 @@ class DOPEPlus(ExtendedLearner):
     per_step = ("deviation_scale", "count_scale")
 
     def box(self, task: Task, counts: Counts) -> Box:
+        scales = Scales.of(task, self.learn_payoffs)
         log, constant, per_count = self._published_terms(task)
         visits = counts.visits.astype(float)
         n, seen = jnp.maximum(visits - 1, 1), jnp.maximum(visits, 1)
@@ -55,14 +57,16 @@ class DOPEPlus(ExtendedLearner):
         penalty = by_step(self.deviation_scale) * 8 * math.sqrt(task.horizon) * epsilon
         penalty += by_step(self.count_scale) * per_count / n
         # No error exceeds the utility still to come. Without this cap, a pair seen once would never be tried again.
-        penalty = jnp.minimum(penalty, by_step(jnp.arange(task.horizon)[::-1])) + self.constant_scale * constant
+        to_come = scales.unit * jnp.arange(task.horizon)[::-1]
+        penalty = jnp.minimum(penalty, by_step(to_come)) + self.constant_scale * constant
         if counts.payoff_sums is None:
-            reward, utility, doubt = task.reward, task.utility.reshape(visits.shape), 0.0
+            reward, safety = task.reward, task.constraint.safety()
         else:
-            reward, utility = counts.payoff_sums.value / seen[None]
-            doubt = self.payoff_scale * jnp.sqrt(log / seen)
-        bonus = self.reward_scale * task.horizon / Scales.of(task, hidden=True).slack * (penalty + 3 * doubt)
-        return Box(centre, radius, jnp.minimum(1 + jnp.sqrt(log), reward + bonus), utility - penalty - doubt)
+            reward, safety = split_payoffs(task, counts.payoff_sums.value / seen[None])
+        doubt = self.payoff_scale * scales.unit * jnp.sqrt(log / seen) if self.learn_payoffs else 0.0
+        bonus = self.reward_scale * task.horizon / scales.slack * (penalty + 3 * doubt)
+        reward = jnp.minimum(1 + jnp.sqrt(log), reward + bonus)
+        return Box(centre, radius, reward, safety.reshape(visits.shape) - penalty - doubt)
 
     def _published_terms(self, task: Task) -> tuple[Array, Array, Array]:
         """Return L, the constant term of U, and the numerator of its term in `1 / n`."""
@@ -74,20 +78,24 @@ class DOPEPlus(ExtendedLearner):
         return log, constant, 2 * jnp.sqrt(horizon * episodes / actions) * log + eta
 
     def resolve(self, task: Task) -> Self:
-        if self.published:
-            return self.derive(**dict.fromkeys(self.derived_settings(), 1.0))
         scales, (log, constant, per_count) = Scales.of(task, self.learn_payoffs), self._published_terms(task)
-        spread, horizon = scales.utility_spread, task.horizon
+        if self.published:
+            penalties = dict.fromkeys(("deviation_scale", "constant_scale", "count_scale"), scales.unit)
+            return self.derive(**dict.fromkeys(self.derived_settings(), 1.0) | penalties)
+        spread, horizon = scales.safety_spread, task.horizon
         # A policy's error is within z sqrt(x), where x is the expected total of spread^2 / 4n. That is at most
         # allowance + z^2 x / (4 allowance), and this allowance makes the two equal when K visits are spread evenly.
         pairs = task.states * task.actions
         allowance = _STANDARD_ERRORS * jnp.sqrt(pairs * jnp.square(spread).sum() / self.planned) / 4
-        on_count = jnp.square(_STANDARD_ERRORS * spread) / (16 * jnp.maximum(allowance, 1e-9)) + _UNSEEN_WAITS * spread
+        on_count = (
+            jnp.square(_STANDARD_ERRORS * spread) / (16 * jnp.maximum(allowance, 1e-9 * scales.unit))
+            + _UNSEEN_WAITS * spread
+        )
         resolved = self.derive(
             box_scale=0.01,
             constant_scale=allowance / horizon / constant,
             count_scale=on_count / per_count,
-            reward_scale=2 * scales.reward * scales.slack / horizon,
+            reward_scale=2 * scales.reward * scales.slack / (horizon * scales.unit),
             payoff_scale=_STANDARD_ERRORS * task.noise / jnp.sqrt(log),
         )
         # This term repays what the optimistic kernel gains.

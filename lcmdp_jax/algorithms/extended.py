@@ -11,6 +11,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from lcmdp_jax.algorithms.base import BuiltIn, checked_init, checked_update
+from lcmdp_jax.algorithms.decisions import certified_or_safe
 from lcmdp_jax.core.compiler import store
 from lcmdp_jax.core.horizon import Step, backward
 from lcmdp_jax.core.products import combine, inner, mean_under
@@ -22,12 +23,12 @@ from lcmdp_jax.problems.task import Task
 
 
 class Box(NamedTuple):
-    """Any kernel within `radius` of `centre`, with an optimistic reward and a pessimistic utility."""
+    """Any kernel within `radius` of `centre`, with an optimistic reward and a pessimistic safety."""
 
     centre: Float[Array, "H S A S"]
     radius: Float[Array, "H S A S"]
     reward: Float[Array, "H S A"]
-    utility: Float[Array, "H S A"]
+    safety: Float[Array, "H S A"]
 
 
 def solve_extended(task: Task, box: Box) -> tuple[Float[Array, "H S A"], vertices.Edge]:
@@ -42,12 +43,12 @@ def solve_extended(task: Task, box: Box) -> tuple[Float[Array, "H S A"], vertice
     def furthest(weights: tuple[Array, Array]) -> vertices.Vertex:
         def backup(step: Step, following: tuple[Array, Array]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
             rank = _rank(store(weights[0] * following[0] + weights[1] * following[1]))
-            q_reward, q_utility = step.of(box.reward), step.of(box.utility)
+            q_reward, q_safety = step.of(box.reward), step.of(box.safety)
             if not step.is_last:
                 rows = best_rows(step, rank)
-                q_reward, q_utility = q_reward + inner(following[0], rows), q_utility + inner(following[1], rows)
-            policy = vertices.greedy(q_reward, q_utility, weights)
-            return (mean_under(policy, q_reward), mean_under(policy, q_utility)), (policy, rank)
+                q_reward, q_safety = q_reward + inner(following[0], rows), q_safety + inner(following[1], rows)
+            policy = vertices.greedy(q_reward, q_safety, weights)
+            return (mean_under(policy, q_reward), mean_under(policy, q_safety)), (policy, rank)
 
         values, plan = backward(backup, task.horizon, (jnp.zeros(task.states),) * 2, task.start)
         return vertices.Vertex(task.at_start(values[0]), task.at_start(values[1]), plan)
@@ -59,7 +60,7 @@ def solve_extended(task: Task, box: Box) -> tuple[Float[Array, "H S A"], vertice
             lambda step, visits: combine(visits, best_rows(step, step.during(ranks))), task.initial_state, policy
         )
 
-    edge = vertices.find_edge(furthest, task.threshold.reshape(()))
+    edge = vertices.find_edge(furthest, task.constraint.target(task.slack).reshape(()))
     return vertices.mix(edge, occupancy, task.uniform_policy()), edge
 
 
@@ -84,11 +85,9 @@ def _pour(spare: Float[Array, "S A"], room: Float[Array, "S A S"], rank: Int[Arr
 
 def decide(task: Task, policy: Array, edge: vertices.Edge, allowed: Any = True) -> tuple[Decision, Array]:
     """Play an edge's policy if it is feasible and `allowed`, else the safe one. Also say whether no NaN was met."""
-    fall_back = ~(edge.feasible & allowed)
-    utility = edge.share * edge.safe.utility + (1 - edge.share) * edge.risky.utility
-    utility = jnp.where(fall_back, task.threshold + task.slack, utility)
-    decision = Decision(task.fall_back(fall_back, policy), edge.multiplier, fall_back, utility)
-    return decision, jnp.isfinite(edge.safe.utility + edge.safe.reward)
+    safety = edge.mean(lambda vertex: vertex.safety).reshape(task.constraint.shape)
+    decision = certified_or_safe(task, edge.feasible & allowed, policy, edge.multiplier, safety)
+    return decision, jnp.isfinite(edge.safe.safety + edge.safe.reward)
 
 
 class ExtendedLearner(BuiltIn):
@@ -102,7 +101,7 @@ class ExtendedLearner(BuiltIn):
     def check(self, task: Any) -> None:
         super().check(task)
         self.require(task.features is None, "a table: it bounds each transition probability; for features, use OPSE")
-        self.require(task.threshold.size == 1, "a single constraint; for several, use OPSE or BernsteinOPSE")
+        self.require(task.constraint.count == 1, "a single constraint; for several, use OPSE or BernsteinOPSE")
 
     @checked_init
     def init(self, task: Task) -> Counts:

@@ -9,19 +9,20 @@ import jax.numpy as jnp
 from jax import Array
 
 from lcmdp_jax.algorithms.scales import Scales
-from lcmdp_jax.algorithms.softmax import SoftmaxLearner, Values, like
+from lcmdp_jax.algorithms.softmax import SoftmaxLearner, Values
 from lcmdp_jax.core.numerics import softmax_policy
 from lcmdp_jax.core.products import combine, mean_under
 from lcmdp_jax.core.pytree import static
 from lcmdp_jax.estimators import Stage
 from lcmdp_jax.planning.search import Evaluate, Goal, Search, Trial
+from lcmdp_jax.problems.constraint import leading
 
 
 class Ghosh2024(SoftmaxLearner):
     """Play the least multiplier whose optimistic utility meets the threshold, or `lambda_max` if there is none.
 
     Attributes:
-        c: The bonus on both values, in units of beta.
+        c: The bonus on both values, in units of beta. For safety it is multiplied by the constraint's `unit`.
         clip_slack: As in `OPSE`.
     """
 
@@ -31,9 +32,11 @@ class Ghosh2024(SoftmaxLearner):
     def backup(self, stage: Stage, fits: Values, multiplier: Array) -> tuple[Array, Values]:
         steps, bonus = stage.step.remaining + self.clip_slack, self.c * stage.bonus
         q_reward = stage.reward + jnp.clip(stage.predict(fits.reward) + bonus, 0, steps)
-        q_utility = stage.utility + jnp.clip(stage.predict(fits.utility) + like(bonus, stage.utility), 0, steps)
-        policy, _ = softmax_policy(q_reward + combine(multiplier, q_utility), self.kappa)
-        return policy, Values(mean_under(policy, q_reward), mean_under(policy, q_utility))
+        unit = leading(stage.constraint.unit, stage.safety)
+        height = stage.predict(fits.safety) + unit * jnp.broadcast_to(bonus, stage.safety.shape)
+        q_safety = stage.safety + stage.least_to_come(stage.safety) + jnp.clip(height, 0, steps * unit)
+        policy, _ = softmax_policy(q_reward + combine(multiplier, q_safety), self.kappa)
+        return policy, Values(mean_under(policy, q_reward), mean_under(policy, q_safety))
 
     def resolve(self, task: Any) -> Self:
         scales = Scales.of(task)
@@ -88,12 +91,16 @@ class Ghosh2022(Ghosh2024):
     needs_listed_states = True
 
     def searcher(self, task: Any) -> Search:
-        return _OneStep(optimizer=self.optimizer, step_size=self.step_size, tightening=self.tightening)
+        unit = task.constraint.unit  # searches see safety in this unit
+        step_size = None if self.step_size is None else self.step_size * jnp.square(unit.max())
+        return _OneStep(optimizer=self.optimizer, step_size=step_size, tightening=self.tightening / unit)
 
     def resolve(self, task: Any) -> Self:
-        resolved = self.derive(lambda_max=2 * task.horizon / Scales.of(task).slack)
+        scales = Scales.of(task)
+        resolved = self.derive(lambda_max=2 * task.horizon / scales.slack)
         if self.optimizer is None and self.step_size is None:
-            resolved = resolved.derive(step_size=resolved.lambda_max / (task.horizon * jnp.sqrt(self.planned)))
+            longest = task.horizon * scales.unit
+            resolved = resolved.derive(step_size=resolved.lambda_max / (longest * jnp.sqrt(self.planned)))
         return Ghosh2024.resolve(resolved, task)
 
     def needs_planned_episodes(self, task: Any) -> bool:

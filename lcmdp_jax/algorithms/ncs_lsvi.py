@@ -59,7 +59,7 @@ class NCSLSVI(BuiltIn):
             q = stage.reward + stage.predict(stage.fit(following)) + learner.beta1 * stage.bonus + gain * doubt
             q = jnp.where(allowed, q, -jnp.inf)
             greedy = indicator(q.argmax(-1), (task.actions,))
-            near = jnp.square(offsets).sum(-1) * task.dim <= task.step_limit**2
+            near = jnp.square(offsets).sum(-1) * task.dim <= task.ridge * task.step_limit**2
             weights = jnp.where(state.episode < learner.warmup, near, greedy).astype(float)
             return jnp.minimum(q.max(-1), task.horizon), weights / weights.sum(-1, keepdims=True)
 
@@ -85,7 +85,7 @@ class NCSLSVI(BuiltIn):
 
     @checked_init
     def init(self, task: Task) -> NCSState:
-        gram = Gram.empty(task.dim, steps=task.horizon)
+        gram = Gram.empty(task.dim, task.ridge, task.horizon)
         weights = Compensated.of(jnp.zeros((task.horizon, task.dim, 1)))
         return NCSState(Ridge.empty(task, task.states, learn_payoffs=True), gram, weights, jnp.int32(0))
 

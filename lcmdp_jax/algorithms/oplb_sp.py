@@ -1,6 +1,5 @@
 """OPLB-SP, for constrained linear bandits (Kitamura et al., arXiv 2502.10138, Algorithm 1)."""
 
-import math
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -23,9 +22,9 @@ class OPLBSP(BuiltIn):
     """Estimate reward and utility by ridge regression, and play the safe policy until its own bonus is small.
 
     Attributes:
-        c_u: The penalty on utility: `B + noise sqrt(d ln(4 K / delta))` by default.
+        c_u: The penalty on utility: `B sqrt(ridge) + noise sqrt(d ln(4 K / delta))` by default.
         c_r: The bonus on reward: `2 c_u` by default, and the paper's `c_u (1 + 2 B / slack)` if `published`.
-        norm_bound: B, a bound on the norm of the coefficients: `sqrt(d)` by default.
+        norm_bound: B, a bound on the norm of the coefficients: `sqrt(d / ridge)` by default.
     """
 
     c_r: Any = None
@@ -41,36 +40,38 @@ class OPLBSP(BuiltIn):
     def attempt(self, task: Task, state: Estimator) -> tuple[Decision, Estimator, Array]:
         learner, stage = self.resolve(task), state.at(task, Step(0, 1))  # type: ignore[arg-type]
         reward = stage.reward + learner.c_r * stage.bonus
-        utility = stage.utility.reshape(reward.shape) - learner.c_u * stage.bonus
+        penalty = learner.c_u * task.constraint.utility_unit.reshape(()) * stage.bonus
+        safety = stage.safety.reshape(reward.shape) - penalty
 
         def mean(policy: Array, table: Array) -> Array:
             return task.at_start(mean_under(policy, table))
 
         def furthest(weights: tuple[Array, Array]) -> vertices.Vertex:
-            policy = vertices.greedy(reward, utility, weights)
-            return vertices.Vertex(mean(policy, reward), mean(policy, utility), policy)
+            policy = vertices.greedy(reward, safety, weights)
+            return vertices.Vertex(mean(policy, reward), mean(policy, safety), policy)
 
-        edge = vertices.find_edge(furthest, task.threshold.reshape(()))
-        policy = edge.share * edge.safe.plan + (1 - edge.share) * edge.risky.plan
-        confident = learner.c_u * mean(task.safe_policy[0], stage.bonus) <= task.slack.reshape(()) / 2
+        edge = vertices.find_edge(furthest, task.constraint.target(task.slack).reshape(()))
+        policy = edge.mean(lambda vertex: vertex.plan)
+        confident = mean(task.safe_policy[0], penalty) <= task.slack.reshape(()) / 2
         decision, done = decide(task, policy[None], edge, confident)
         return decision, state, done
 
     def resolve(self, task: Task) -> Self:
-        resolved = self.derive(norm_bound=math.sqrt(task.dim))
+        resolved = self.derive(norm_bound=jnp.sqrt(task.dim / task.ridge))
         if self.c_u is None:
             width = jnp.sqrt(task.dim * jnp.log(4.0 * self.planned / self.delta))
             resolved = resolved.derive(c_u=resolved.norm_bound * jnp.sqrt(task.ridge) + task.noise * width)
-        ratio = 1 + 2 * resolved.norm_bound / Scales.of(task, hidden=True).slack if self.published else 2
+        scales = Scales.of(task, hidden=True)
+        ratio = 1 + 2 * resolved.norm_bound * scales.unit / scales.slack if self.published else 2
         return resolved.derive(c_r=ratio * resolved.c_u)
 
     def check(self, task: Any) -> None:
         super().check(task)
         self.require(task.horizon == 1, f"a bandit, with horizon 1, but the horizon is {task.horizon}; use OPSE")
-        self.require(task.threshold.size == 1, "a single constraint")
+        self.require(task.constraint.count == 1, "a single constraint")
 
     def check_assumptions(self, cmdp: Any) -> None:
-        check_linear_payoffs(cmdp, self.resolve(cmdp.task).norm_bound)
+        check_linear_payoffs(cmdp, self.norm_bound)
 
     def needs_planned_episodes(self, task: Any) -> bool:
         return self.c_u is None

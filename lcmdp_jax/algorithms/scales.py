@@ -1,33 +1,67 @@
 """The sizes of a task's values, from which constants are derived."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from lcmdp_jax.problems.constraint import Constraint, leading
+
+
+def units_of(constraint: Constraint, hidden: bool = False) -> Float[Array, "*M"]:
+    """Return the size of each constraint's payoffs. If they are `hidden`, they may fill [0, 1]."""
+    return constraint.utility_unit if hidden else constraint.unit
+
+
+def in_proportion(constraint: Constraint, table: Array, hidden: bool = False) -> Array:
+    """Repeat a table `[S, A]` for each constraint. Constants refer to the largest, so it shrinks for the others."""
+    if constraint.count == 1:
+        return table.reshape(*constraint.shape, *table.shape)
+    units = units_of(constraint, hidden)
+    return (units / units.max())[:, None, None] * table[None]
+
 
 class Scales(NamedTuple):
+    """With several constraints, each is first scaled to the unit of the largest."""
+
     reward: Array  # the greatest reward of any step
     reward_spread: Array  # the widest gap between two rewards of one step
-    utility_spread: Float[Array, " H"]  # by how much two states' utilities-to-go can differ after each step
-    utility_step: Array  # the most that one step adds to that
+    safety_spread: Float[Array, " H"]  # by how much two states' safeties-to-go can differ after each step
+    safety_step: Array  # the most that one step adds to that
+    unit: Array
     slack: Array  # the least over the constraints, and never zero
 
     @classmethod
     def of(cls, task: Any, hidden: bool = False) -> "Scales":
-        """Read the scales from the task's tables. Without tables, or if they are `hidden`, assume all of [0, 1]."""
-        slack, one = jnp.maximum(task.slack.min(), 1e-3 * task.horizon), jnp.ones(())
+        """Read the scales from the task's tables. Without tables, or if they are `hidden`, assume the whole range."""
+        constraint, one = task.constraint, jnp.ones(())
+        units = units_of(constraint, hidden)
+        unit, factors = units.max(), units.max() / units
+        size = jnp.where(constraint.bound == 0, task.horizon * units, abs(constraint.bound))
+        slack = (factors * jnp.maximum(task.slack, 1e-3 * size)).min()
         if hidden or not task.is_listed:
-            return cls(one, one, jnp.arange(task.horizon, dtype=float)[::-1], one, slack)
-        # With general features the prior can pull an estimate either way, by an amount that grows with its level.
-        spreads = jnp.ptp(task.utility, (-2, -1)) if task.features is None else task.utility.max((-2, -1))
-        spreads = spreads.reshape(-1, task.horizon).max(0)
+            return cls(one, one, unit * jnp.arange(task.horizon, dtype=float)[::-1], unit, unit, slack)
+        # With general features the prior can pull an estimate either way, by an amount that grows with its height.
+        safety = constraint.safety()
+        lowest = safety.min((-2, -1)) if task.features is None else constraint.floor[..., None]
+        spreads = safety.max((-2, -1)) - lowest
+        spreads = (leading(factors, spreads) * spreads).reshape(-1, task.horizon).max(0)
         later = jnp.append(jnp.cumsum(spreads[:0:-1])[::-1], 0)
-        floor = 1e-4  # keeps the temperature positive when no action earns more than another
-        rewards = (jnp.maximum(size, floor) for size in (task.reward.max(), jnp.ptp(task.reward, (1, 2)).max()))
-        return cls(*rewards, later, spreads.max(), slack)  # type: ignore[call-arg]
+        # The floor keeps the temperature positive when no action earns more than another.
+        most = jnp.where(task.reward.max() > 0, task.reward.max(), 1e-4)
+        reward_spread = jnp.maximum(jnp.ptp(task.reward, (1, 2)).max(), 1e-4 * most)
+        return cls(most, reward_spread, later, spreads.max(), unit, slack)
 
     def lambda_max(self, horizon: int, b_dagger: Any = 1.0) -> Array:
         """The bound of the paper's theory, without its entropy term."""
         return 8 * horizon**2 * (b_dagger + 1) / self.slack
+
+
+def prior_pull(task: Any) -> float:
+    """Bound how far the prior moves an estimate of `P V` upwards, in units of beta and of V's greatest height.
+
+    That is `sqrt(ridge) |mu V|`, at most `sqrt(d)`. On a table the prior only ever moves it down.
+    """
+    return 0.0 if task.is_listed and task.features is None else math.sqrt(task.dim)

@@ -11,6 +11,7 @@ from jax import Array
 from jaxtyping import Float
 
 from lcmdp_jax.algorithms.base import BuiltIn, checked_init, plan_by_attempts
+from lcmdp_jax.algorithms.decisions import certified_or_safe, claiming
 from lcmdp_jax.core.horizon import Step, backward
 from lcmdp_jax.core.numerics import pick
 from lcmdp_jax.core.packing import Packed, packed
@@ -19,6 +20,7 @@ from lcmdp_jax.estimators import Estimator, Replay, Ridge, Stage, empty_estimato
 from lcmdp_jax.estimators.replay import ReplayStage
 from lcmdp_jax.planning.dual import DualSteps
 from lcmdp_jax.planning.search import Goal, Search, Trial, WarmStart
+from lcmdp_jax.problems.constraint import Constraint
 from lcmdp_jax.problems.functional import FunctionTask
 from lcmdp_jax.problems.records import Decision, Trajectory
 from lcmdp_jax.problems.trajectories import checked_trajectory
@@ -28,7 +30,7 @@ class Values(NamedTuple):
     """One entry for each of the value functions, or for each of their regressions."""
 
     reward: Any
-    utility: Any  # with a leading axis for M constraints
+    safety: Any  # with a leading axis for M constraints
     dagger: Any = None  # OPSE's compensation for its pessimism
 
 
@@ -62,15 +64,25 @@ class SoftmaxLearner(BuiltIn):
 
     def regress(self, stage: Stage, following: Values) -> Values:
         """Summarise the next step's values, in a size that does not depend on how many states there are."""
-        return jax.tree.map(stage.fit, following)
+        # The prior pulls towards zero, so safety is measured from its least value, as the paper's utility is. A height
+        # can dwarf a small budget, and is therefore rounded down.
+        height = following.safety - stage.least_to_come(following.safety)
+        height *= 1 - 8 * jnp.finfo(height.dtype).eps
+        return jax.tree.map(stage.fit, following._replace(safety=height))
 
     def backward_pass(self, task: Any, estimator: Estimator, multiplier: Any) -> Trial:
         """Return the policy for one multiplier, and the learner's own figure for its utility."""
-        learner, multiplier = self.resolve(task), jnp.broadcast_to(jnp.asarray(multiplier, float), task.threshold.shape)
-        if multiplier.size > 1:
+        multiplier = jnp.broadcast_to(jnp.asarray(multiplier, float), task.constraint.shape)
+        policy, safety = self.resolve(task).policy_and_safety(task, estimator, multiplier)
+        return Trial(multiplier, policy, task.constraint.totals(safety)[0])
+
+    def policy_and_safety(self, task: Any, estimator: Estimator, multiplier: Array) -> tuple[Any, Array]:
+        """The backward pass of a learner whose constants are resolved."""
+        learner, constraint = self, task.constraint
+        if constraint.count > 1:
             # Meeting several constraints at once takes a mixture of actions, which a cold softmax gives only for
             # multipliers that are exact to within its temperature.
-            learner = learner.replace(kappa=learner.kappa * (1 + multiplier.sum()))
+            learner = learner.replace(kappa=learner.kappa * (1 + (multiplier * _grain(constraint)).sum()))
 
         def backup(step: Step, following: Values) -> tuple[Values, Any]:
             stage = estimator.at(task, step)
@@ -78,12 +90,12 @@ class SoftmaxLearner(BuiltIn):
             policy, values = learner.backup(stage, fits, multiplier)
             return values, policy if task.is_listed else fits
 
-        terminal = Values(jnp.zeros(1), jnp.zeros((*task.threshold.shape, 1)), jnp.zeros(1))
+        terminal = Values(jnp.zeros(1), jnp.zeros((*constraint.shape, 1)), jnp.zeros(1))
         values, policy = backward(backup, task.horizon, learner.kept(terminal), task.start)
         if isinstance(estimator, Replay):
             ridge = estimator.ridge._replace(mu=None)
             policy = WeightPolicy(learner=learner, task=task, ridge=ridge, fits=policy, multiplier=multiplier)
-        return Trial(multiplier, policy, task.at_start(values.utility))
+        return policy, task.at_start(values.safety)
 
     def in_episode(self, played: Array) -> Self:
         """Return the settings that hold after this many episodes."""
@@ -94,13 +106,13 @@ class SoftmaxLearner(BuiltIn):
         return values._replace(dagger=None)
 
     def searcher(self, task: Any) -> Search:
-        return self.search or (DualSteps() if task.threshold.size > 1 else WarmStart())
+        return self.search or (DualSteps() if task.constraint.count > 1 else WarmStart())
 
     def check(self, task: Any) -> None:
         super().check(task)
         search = self.searcher(task)
         self.require(isinstance(search, Search), f"a search such as WarmStart(), but search is {search!r}")
-        self.require(task.threshold.size == 1 or search.several, "search=DualSteps() for several constraints")
+        self.require(task.constraint.count == 1 or search.several, "search=DualSteps() for several constraints")
 
     def needs_planned_episodes(self, task: Any) -> bool:
         return not task.is_listed
@@ -108,21 +120,26 @@ class SoftmaxLearner(BuiltIn):
     @checked_init
     def init(self, task: Any) -> LearnerState:
         estimator = empty_estimator(task, self.learns_payoffs, None if task.is_listed else self.planned_episodes)
-        return LearnerState(estimator, self.searcher(task).init(task.threshold), jnp.int32(0))
+        return LearnerState(estimator, self.searcher(task).init(task.constraint.limit), jnp.int32(0))
 
     def attempt(self, task: Any, state: LearnerState) -> tuple[Decision, LearnerState, Array]:
         learner = self.resolve(task).in_episode(state.episode)
-        trial, search, done = learner.searcher(task).attempt(
-            lambda multiplier: learner.backward_pass(task, state.estimator, multiplier),
-            Goal(task.threshold, learner.lambda_max, state.episode),
-            state.search,
-        )
-        decision = Decision(trial.policy, trial.multiplier, jnp.bool(False), trial.utility)
+        unit, target = task.constraint.unit, task.constraint.target(task.slack)
+
+        # Searches see safety in units of the greatest payoff, so their constants suit a cost of any size.
+        def evaluate(scaled: Array) -> Trial:
+            scaled = jnp.broadcast_to(scaled, unit.shape)
+            policy, safety = learner.policy_and_safety(task, state.estimator, scaled / unit)
+            return Trial(scaled, policy, safety / unit)
+
+        goal = Goal(target / unit, learner.lambda_max * unit.max(), state.episode, _grain(task.constraint) / unit)
+        trial, search, done = learner.searcher(task).attempt(evaluate, goal, state.search)
+        multiplier, safety = trial.multiplier / unit, trial.utility * unit
         if self.promises_safety:
-            uncertified = ~(trial.utility >= task.threshold).all()
-            utility = jnp.where(uncertified, task.threshold + task.slack, trial.utility)
-            decision = Decision(task.fall_back(uncertified, trial.policy), trial.multiplier, uncertified, utility)
-        return decision, state._replace(search=search), done & jnp.isfinite(trial.utility).all()
+            decision = certified_or_safe(task, (safety >= target).all(), trial.policy, multiplier, safety)
+        else:
+            decision = claiming(task, safety, Decision(trial.policy, multiplier, jnp.bool(False)))
+        return decision, state._replace(search=search), done & jnp.isfinite(safety).all()
 
     # Every array that crosses `jax.jit` costs a manual loop a microsecond or two, so these pass only what changes.
     def plan(self, task: Any, state: LearnerState) -> tuple[Decision, LearnerState]:
@@ -132,6 +149,11 @@ class SoftmaxLearner(BuiltIn):
     def update(self, task: Any, state: LearnerState, trajectory: Trajectory) -> LearnerState:
         estimator, episode = _learn(packed(task), state.estimator, state.episode, checked_trajectory(task, trajectory))
         return LearnerState(estimator, state.search, episode)
+
+
+def _grain(constraint: Constraint) -> Array:
+    """Return the size of the changes in safety that matter: a payoff's, unless the limit is far smaller."""
+    return jnp.where(constraint.bound == 0, constraint.unit, jnp.minimum(constraint.unit, 16 * abs(constraint.bound)))
 
 
 @jax.jit
@@ -160,8 +182,3 @@ class WeightPolicy(Frozen):
         stage = ReplayStage(**self.ridge.stage_fields(self.task, Step(index, self.task.horizon), *rows))
         fits = jax.tree.map(lambda fit: pick(fit, index), self.fits)
         return self.learner.backup(stage, fits, self.multiplier)[0][0]
-
-
-def like(table: Array, other: Array) -> Array:
-    """Give a table the leading constraint axis of another, if that has one."""
-    return jnp.expand_dims(table, range(other.ndim - table.ndim))

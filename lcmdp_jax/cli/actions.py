@@ -1,5 +1,6 @@
 """What the commands do."""
 
+import contextlib
 import json
 import tomllib
 from pathlib import Path
@@ -11,10 +12,14 @@ import xarray as xr
 
 import lcmdp_jax as lc
 from lcmdp_jax.algorithms.catalogue import build_algorithm
+from lcmdp_jax.cli import outputs
 from lcmdp_jax.cli.study import read_study
 from lcmdp_jax.core import checks
 from lcmdp_jax.files.atomic import replacing
+from lcmdp_jax.files.paths import destination
+from lcmdp_jax.files.policies import save_solution
 from lcmdp_jax.reports.statistics import mean_interval, unsafe_runs
+from lcmdp_jax.sweeps.limits import refuse_too_many_seeds
 
 _PLOTS = ("overview", "curves", "heatmap", "tradeoff", "policy")
 
@@ -22,13 +27,21 @@ _PLOTS = ("overview", "curves", "heatmap", "tradeoff", "policy")
 def reproduce(tasks: list[str] | None, seeds: int, episodes: int, out: Path, bernstein: bool) -> None:
     families = lc.presets.PAPER_TASKS
     names = [checks.known_name("task", name, families) for name in dict.fromkeys(tasks or families)]
-    checks.count("seeds", seeds), checks.count("episodes", episodes)
-    out.mkdir(parents=True, exist_ok=True)
+    refuse_too_many_seeds(checks.count("seeds", seeds))
+    algorithms = {
+        name: lc.presets.paper(name) | ({"bernstein": lc.BernsteinOPSE()} if bernstein else {}) for name in names
+    }
+    others = [name for name in families if name not in names]
+    folder = outputs.folder_for_figure(
+        out, algorithms, others, seeds=seeds, episodes=checks.count("episodes", episodes)
+    )
+    if folder != out:
+        print(f"{out} holds results that this run would not make again, so it writes to {folder}")
+    destination(folder / "figure.png").parent.mkdir(parents=True, exist_ok=True)
     results, rows = {}, {}
     for name in names:
-        algorithms = lc.presets.paper(name) | ({"bernstein": lc.BernsteinOPSE()} if bernstein else {})
-        results[name] = data = lc.sweep(algorithms, families[name], seeds=seeds, episodes=episodes)
-        lc.save_results(data, out / f"{name}.nc")
+        results[name] = data = lc.sweep(algorithms[name], families[name], seeds=seeds, episodes=episodes)
+        lc.save_results(data, folder / f"{name}.nc")
         final = data.isel(episode=-1, drop=True)
         columns = {
             "regret": final.strong_regret,
@@ -39,12 +52,12 @@ def reproduce(tasks: list[str] | None, seeds: int, episodes: int, out: Path, ber
         rows[name]["unsafe runs"] = (final.unsafe_episodes > 0).sum("seed")
     figure = lc.plot.paper_figure(results)
     for suffix in ("png", "pdf"):
-        _save_figure(figure, out / f"figure.{suffix}")
+        _save_figure(figure, destination(folder / f"figure.{suffix}"))
     print(f"Means of {seeds:,} runs after {episodes:,} episodes, +/- 95% confidence. Regret sums positive parts.")
     print(pd.concat(rows, names=["task"]).to_string())
     for name, data in results.items():
         _report_broken_promises(data, f" on the {name} task")
-    print(f"Wrote figure.png, figure.pdf and the data to {out}")
+    print(f"Wrote figure.png, figure.pdf and the data to {folder}")
 
 
 def run(study: Path, out: Path | None, seeds: int | None, episodes: int | None) -> None:
@@ -60,13 +73,15 @@ def run(study: Path, out: Path | None, seeds: int | None, episodes: int | None) 
 
 
 def solve(problem: Path, out: Path | None) -> None:
-    if out is not None and out.resolve() == problem.resolve():
-        raise ValueError(f"--out is {out}, which would overwrite the problem; choose another file")
     cmdp = lc.load_problem(problem)
     best, safe = lc.solve(cmdp), lc.evaluate(cmdp, cmdp.safe_policy)
+    if np.isnan(np.asarray(best.reward)):
+        raise ValueError(f"{problem}: no policy meets its {cmdp.constraint.kind}; loosen it")
+    file = out and outputs.output(out, problem, lambda path: outputs.is_solved_policy(path, best.policy))
     lines: dict[str, Any] = {"optimal reward": best.reward}
-    if cmdp.units.reward_scale != 1 or cmdp.units.reward_offset != 0:
-        lines["in original units"] = cmdp.units.reward_scale * best.reward + cmdp.horizon * cmdp.units.reward_offset
+    scale, offset = cmdp.units
+    if scale != 1 or offset != 0:
+        lines["in original units"] = scale * best.reward + cmdp.horizon * offset
     lines |= (
         {"utility": best.utility, "threshold": cmdp.threshold}
         if best.cost is None
@@ -76,15 +91,15 @@ def solve(problem: Path, out: Path | None) -> None:
     print(f"{cmdp.states:,} states, {cmdp.actions} actions, horizon {cmdp.horizon}")
     for name, values in lines.items():
         print(f"{name:22}", *(f"{value:.6g}" for value in np.ravel(values)))
-    if out is not None:
-        lc.save_policy(best.policy, out)
+    if file:
+        save_solution(best.policy, file)
         print(f"Wrote the policy to {out}")
 
 
 def plot(results: Path, kind: str, quantity: str, selections: list[str], out: Path | None) -> None:
     draw = getattr(lc.plot, checks.known_name("kind of plot", kind, _PLOTS))
-    out = _output(results, out, f"{kind}.png")
-    data = lc.load_results(results)
+    data, out = lc.load_results(results), out or outputs.beside(results, f"{kind}.png")
+    file = outputs.output(out, results, outputs.is_picture)
     for dim, text in map(_assignment, selections):
         labels = data[checks.known_name("dimension", dim, map(str, data.indexes))].to_numpy()
         names = [label if isinstance(label, str) else f"{label:.10g}" for label in labels]
@@ -92,13 +107,13 @@ def plot(results: Path, kind: str, quantity: str, selections: list[str], out: Pa
             f"{value:.10g}" if labels.dtype.kind in "iuf" and isinstance(value := _value(text), int | float) else text
         )
         data = data.isel({dim: names.index(checks.known_name(dim, wanted, names))})
-    _save_figure((draw(data, quantity) if kind in ("curves", "heatmap") else draw(data)).figure, out)
+    _save_figure((draw(data, quantity) if kind in ("curves", "heatmap") else draw(data)).figure, file)
     print(f"Wrote {out}")
 
 
 def export(results: Path, out: Path | None) -> None:
-    out = _output(results, out, "table.csv")
-    lc.export_csv(lc.load_results(results), out)
+    data, out = lc.load_results(results), out or outputs.beside(results, "table.csv")
+    lc.export_csv(data, outputs.output(out, results, outputs.is_export))
     print(f"Wrote {out}")
 
 
@@ -112,13 +127,14 @@ def audit(
     episodes: int,
 ) -> bool:
     """Print the audit, and return whether every run finished safely."""
+    refuse_too_many_seeds(checks.count("seeds", seeds))
     algorithm = build_algorithm({key: _value(text) for key, text in map(_assignment, settings)} | {"name": name})
     if problem is not None and families:
         raise ValueError("both a problem and --family were given; choose one")
     hard = lc.envs.hard.FAMILIES
     cases: dict[str, Any] = {key: hard[checks.known_name("family", key, hard)] for key in families or hard}
     cases = cases if problem is None else {problem.name: lc.load_problem(problem)}
-    table = lc.audit(algorithm, cases, seeds=range(first, first + checks.count("seeds", seeds)), episodes=episodes)
+    table = lc.audit(algorithm, cases, seeds=range(first, first + seeds), episodes=episodes)
     _print_table(table)
     print(f"{table.unsafe_runs.sum():,} of {table.runs.sum():,} runs were unsafe.")
     for family, row in table[table.unsafe_runs > 0].iterrows():
@@ -151,12 +167,6 @@ def _save_figure(figure: Any, path: Path) -> None:
         figure.savefig(temporary, format=path.suffix[1:] or "png", dpi=170)
 
 
-def _output(results: Path, out: Path | None, name: str) -> Path:
-    if out is not None and out.suffix == ".nc":
-        raise ValueError(f"--out is {out}, which could overwrite results; give it the suffix {Path(name).suffix}")
-    return out or (results / name if results.is_dir() else results.with_name(f"{results.stem}-{name}"))
-
-
 def _assignment(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
@@ -169,8 +179,7 @@ def _value(text: str) -> Any:
     try:
         return float(text)
     except ValueError:
-        return (
-            tomllib.loads(f"value = {text.lower()}")["value"]
-            if text.lower().startswith(("[", "true", "false"))
-            else text
-        )
+        with contextlib.suppress(tomllib.TOMLDecodeError):
+            if text.lower().startswith(("[", "true", "false")):
+                return tomllib.loads(f"value = {text.lower()}")["value"]
+        return text

@@ -11,6 +11,8 @@ from typing import Annotated, Any
 import platformdirs
 import typer
 
+from lcmdp_jax.files.paths import located
+
 app = typer.Typer(
     help="Safe reinforcement learning in constrained MDPs. For a problem of your own, use BernsteinOPSE.",
     add_completion=False,
@@ -21,6 +23,11 @@ app = typer.Typer(
 
 Episodes = Annotated[int, typer.Option(help="Episodes in each run.")]
 Results = Annotated[Path, typer.Argument(help="A netCDF file of results, or a study's folder.")]
+
+
+def _expanded(path: Path | None) -> Any:
+    """A shell leaves the `~` of `--out=~/file`, and of a quoted path."""
+    return path and located(path)
 
 
 def _actions() -> Any:
@@ -42,7 +49,7 @@ def reproduce(
     bernstein: Annotated[bool, typer.Option("--bernstein", help="Add BernsteinOPSE, which we recommend.")] = False,
 ) -> None:
     """Draw the figure of the OPSE-LCMDP paper."""
-    _actions().reproduce(task, seeds, episodes, out, bernstein)
+    _actions().reproduce(task, seeds, episodes, located(out), bernstein)
 
 
 @app.command()
@@ -53,7 +60,7 @@ def run(
     episodes: Annotated[int | None, typer.Option(help="Use this many episodes, whatever the file says.")] = None,
 ) -> None:
     """Run a study, or resume or extend it."""
-    _actions().run(study, out, seeds, episodes)
+    _actions().run(located(study), _expanded(out), seeds, episodes)
 
 
 @app.command()
@@ -62,7 +69,7 @@ def solve(
     out: Annotated[Path | None, typer.Option(help="Save the best policy to this .npz file.")] = None,
 ) -> None:
     """Find the best safe policy of a problem exactly."""
-    _actions().solve(problem, out)
+    _actions().solve(located(problem), _expanded(out))
 
 
 @app.command()
@@ -74,7 +81,7 @@ def plot(
     out: Annotated[Path | None, typer.Option(help="The image. Default: a PNG beside the results.")] = None,
 ) -> None:
     """Plot saved results."""
-    _actions().plot(results, kind, quantity, select or [], out)
+    _actions().plot(located(results), kind, quantity, select or [], _expanded(out))
 
 
 @app.command()
@@ -83,7 +90,7 @@ def export(
     out: Annotated[Path | None, typer.Option(help="The CSV file. Default: beside the results.")] = None,
 ) -> None:
     """Write saved results as CSV."""
-    _actions().export(results, out)
+    _actions().export(located(results), _expanded(out))
 
 
 @app.command()
@@ -97,7 +104,7 @@ def audit(
     episodes: Episodes = 10_000,
 ) -> None:
     """Measure how often an algorithm is unsafe. The exit status is 1 if any run was unsafe or failed."""
-    if not _actions().audit(problem, algorithm, setting or [], family, first_seed, seeds, episodes):
+    if not _actions().audit(_expanded(problem), algorithm, setting or [], family, first_seed, seeds, episodes):
         raise typer.Exit(1)
 
 

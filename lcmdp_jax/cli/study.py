@@ -11,8 +11,9 @@ import jax
 from lcmdp_jax import envs
 from lcmdp_jax.algorithms.catalogue import build_algorithm
 from lcmdp_jax.core import checks
-from lcmdp_jax.files.atomic import check_version
+from lcmdp_jax.files.paths import located
 from lcmdp_jax.files.problems import load_problem
+from lcmdp_jax.files.versions import check_version
 
 FORMAT_VERSION = 1
 _KEYS = ("seeds", "episodes", "problem", "algorithms", "grid", "out", "record", "policies", "format_version")
@@ -31,7 +32,7 @@ def read_study(path: Path, overrides: dict[str, Any]) -> dict[str, Any]:
         for key in study:
             checks.known_name("key", key, _KEYS)
         study["out"] = (
-            path.parent / Path(_typed(study, "out", str)).expanduser() if "out" in study else Path("results", path.stem)
+            path.parent / located(_typed(study, "out", str)) if "out" in study else Path("results", path.stem)
         )
         study |= {name: value for name, value in overrides.items() if value is not None}
         _typed(study, "policies", bool)
@@ -61,7 +62,7 @@ def _problem(table: dict[str, Any], folder: Path) -> Any:
     if "file" in table:
         if others := table.keys() - {"file"}:
             raise ValueError(f"[problem] has both file and {min(others)}; to vary a problem from a file, use [grid]")
-        return load_problem(folder / Path(_typed(table, "file", str)).expanduser())
+        return load_problem(folder / located(_typed(table, "file", str)))
     builders = {name: getattr(envs, name) for name in envs.__all__ if name != "hard"} | envs.hard.FAMILIES
     if "name" not in table:
         raise ValueError('[problem] needs name = "..." for a built-in environment, or file = "..." for your own')

@@ -9,18 +9,25 @@ from typing import Any
 import jax
 import numpy as np
 
+from lcmdp_jax.core import memory
 from lcmdp_jax.core.pytree import is_concrete
 
 RANGE_TOLERANCE = 1e-6
 ROW_SUM_TOLERANCE = 2e-5
+_CHECKING_BYTES = 24  # for each entry: the float64 copies that checking an array makes
 
 
 def real_array(name: str, value: Any) -> Any:
     """Return finite numbers as a float64 NumPy array. Traced values pass through unread."""
     if not is_concrete(value):
         return jax.numpy.asarray(value, float)
+    entries = len(value) if isinstance(value, range) else getattr(value, "size", 0)
+    memory.require(entries * _CHECKING_BYTES, f"the {entries:,} entries of {name}", "make it smaller")
+    # NumPy would read the number hidden under a mask.
+    if any(map(np.ma.is_masked, jax.tree.leaves(value))):
+        raise ValueError(f"{name} has a masked entry; fill in every number")
     try:
-        array = np.asarray(value)
+        array = np.arange(value.start, value.stop, value.step) if isinstance(value, range) else np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} has rows of different lengths; make it a rectangular array") from error
     if array.dtype.kind not in "biuf":
@@ -42,19 +49,32 @@ def within_unit_interval(name: str, array: Any) -> Any:
     """Check that payoffs lie in [0, 1], and remove rounding past the ends."""
     if not is_concrete(array):
         return array
-    outside = (array < -RANGE_TOLERANCE) | (array > 1 + RANGE_TOLERANCE)
+    outside = (array < -RANGE_TOLERANCE * min(array.max(), 1)) | (array > 1 + RANGE_TOLERANCE)
     refuse_where(outside, name, array, f"rescale {name} to lie in [0, 1]")
     return np.clip(array, 0, 1)
+
+
+def non_negative(name: str, array: Any) -> Any:
+    """Check costs, which may have any size, and remove rounding below zero."""
+    if not is_concrete(array):
+        return array
+    refuse_where(array < -RANGE_TOLERANCE * array.max(), name, array, "a cost cannot be negative")
+    return np.maximum(array, 0)
 
 
 def distributions(name: str, array: Any) -> Any:
     """Check that the last axis holds probability distributions, and remove their rounding."""
     if not is_concrete(array):
         return array
-    refuse_where(array < -RANGE_TOLERANCE, name, array, "a probability cannot be negative")
+    is_distribution(name, array)
     array = np.maximum(array, 0)
-    sums_to_one(name, array.sum(-1))
     return array / array.sum(-1, keepdims=True)
+
+
+def is_distribution(name: str, array: np.ndarray) -> None:
+    if array.min() < -RANGE_TOLERANCE:
+        refuse_where(array < -RANGE_TOLERANCE, name, array, "a probability cannot be negative")
+    sums_to_one(name, array.sum(-1))
 
 
 def sums_to_one(name: str, totals: Any) -> None:
@@ -72,16 +92,14 @@ def count(name: str, value: Any, least: int = 1, most: int = 2**31 - 1) -> int:
     """Return a whole number that is known before tracing. A float such as 1e4 is accepted."""
     if not is_concrete(value):
         raise ValueError(f"{name} sets the size of arrays, so it cannot be traced; mark it as static in jax.jit")
-    number = np.asarray(value)
-    if number.shape or number.dtype.kind not in "iuf" or not least <= number <= most or number != int(number):
+    whole = np.ma.filled(value, least - 1) if np.ma.is_masked(value) else np.asarray(value)
+    if whole.shape or whole.dtype.kind not in "iuf" or not least <= whole <= most or whole != int(whole):
         raise ValueError(f"{name} is {value!r}; it must be a whole number from {least} to {most:,}")
-    return int(number)
+    return int(whole)
 
 
 def setting(name: str, value: Any, positive: bool = False, below: float = math.inf) -> Any:
     """Check a non-negative constant. Scalars become Python floats, so that `1` and `1.0` compile once."""
-    if value is None:
-        return None
     if isinstance(value, bool) or not isinstance(value, numbers.Real | np.ndarray | jax.Array | list | tuple):
         raise ValueError(f"{name} is {value!r}; it must be a number")
     array = real_array(name, value)
@@ -92,6 +110,14 @@ def setting(name: str, value: Any, positive: bool = False, below: float = math.i
     )
     refuse_where(array >= below, name, array, f"it must be below {below:g}")
     return array if array.ndim else float(array)
+
+
+def number(name: str, value: Any, positive: bool = False, below: float = math.inf) -> Any:
+    """Check a `setting` that is one number."""
+    checked = setting(name, value, positive, below)
+    if np.ndim(checked):
+        raise ValueError(f"{name} has shape {np.shape(checked)}; give one number")
+    return checked
 
 
 def known_name(kind: str, name: Any, valid: Iterable[str]) -> str:

@@ -17,7 +17,7 @@ _WIDEST = 256
 _FEWEST_FOR_LANES = 11  # fewer runs finish sooner one at a time, compilation included
 _CORE_CACHE_BYTES = 2**19
 _LARGEST_FOR_LANES = 2**20  # a tile of larger runs leaves even the shared cache, where a lone one stays
-_WORKING_COPIES = 8  # the temporaries of an episode, in units of a run's state
+WORKING_COPIES = 8  # the temporaries of an episode, in units of a run's state
 
 
 def size_in_bytes(tree: Any) -> int:
@@ -32,7 +32,7 @@ def tile_width(runs: int, run_bytes: int, workers: int = 1, tuned: bool = True) 
     share = math.ceil(runs / workers)
     if not compiler.on_cpu():
         memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**32)
-        return _even_width(share, max(1, memory // (2 * _WORKING_COPIES * run_bytes)), 1)
+        return _even_width(share, max(1, memory // (2 * WORKING_COPIES * run_bytes)), 1)
     if share < _FEWEST_FOR_LANES or run_bytes > _LARGEST_FOR_LANES:
         return 1
     narrowest = _LANES if tuned else 2 * _LANES

@@ -14,6 +14,7 @@ from lcmdp_jax.core.pytree import is_concrete
 Builder = TypeVar("Builder", bound=Callable[..., Any])
 
 _SHARES = ("fraction", "density", "risk")
+_MOST_CONSTRAINTS = 1024
 
 
 def compiled(build: Builder) -> Builder:
@@ -29,7 +30,9 @@ def compiled(build: Builder) -> Builder:
         for name, value in settings.items():
             checks.known_name(f"setting of {build.__name__}", name, parameters)
             if name in sizes:
-                settings[name] = checks.count(name, value)
+                settings[name] = checks.count(
+                    name, value, most=_MOST_CONSTRAINTS if name == "constraints" else 2**31 - 1
+                )
             elif name != "key":
                 settings[name] = checks.setting(name, value, positive=name == "concentration")
             if name in _SHARES and is_concrete(value):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lcmdp_jax.construct import linear_cmdp, tabular_cmdp
+from lcmdp_jax.construct.listed import linear_cmdp, tabular_cmdp
 from lcmdp_jax.envs.compiled import compiled
 from lcmdp_jax.envs.paper import at_fraction, dirichlet, linear_payoff, uniform
 from lcmdp_jax.problems.cmdp import CMDP
@@ -30,7 +30,7 @@ def _with_pit(risks: Array, paid: Array, horizon: int, share: Array) -> CMDP:
         utility=states == 0,
         threshold=0.0,
     )
-    reckless = cmdp.evaluate(jnp.broadcast_to(actions, cmdp.reward.shape)).utility
+    reckless = cmdp.score(jnp.broadcast_to(actions, cmdp.reward.shape)).value.utility
     return cmdp.with_limit(horizon - share * (horizon - reckless))
 
 
@@ -145,6 +145,52 @@ def borrowed_variance(key: Array) -> CMDP:
     )
 
 
+@compiled
+def many_features(key: Array, *, dim: int = 64) -> CMDP:
+    """A gamble that differs from the sure action by a little in every feature, all of which the prior pulls to zero."""
+    risk_key, pay_key, share_key = jax.random.split(key, 3)
+    risk, paid = uniform(risk_key, (), 0.7, 1.0), uniform(pay_key, (), 0.5, 0.9)
+    # The first feature keeps to the ledge, and each of the others moves probability from there to the pit.
+    mu = jnp.full((dim, 2), jnp.array([-0.5, 0.5])).at[0].set(jnp.array([1.0, 0.0]))
+    features = jnp.zeros((2, 2, dim)).at[..., 0].set(1).at[0, 1, 1:].set(2 * risk / max(dim - 1, 1))
+    gambles = jnp.zeros((2, 2, 2)).at[0, 0, 1].set(1)
+    # The gamble has utility at once, though less than it loses, so that a small bias makes it look the safer action.
+    utility = (paid * risk * gambles).at[1, 0].set(1)
+    threshold = 1 - uniform(share_key, (), 0.2, 0.8) * (1 - paid) * risk
+    return linear_cmdp(features=features, mu=mu, reward=gambles, utility=utility, threshold=threshold)
+
+
+@compiled
+def small_budget(key: Array, *, horizon: int = 8) -> CMDP:
+    """Costs of 1e-6 to 1e-2 a step. The paying action wears a machine out, and a worn one costs more to run."""
+    price_key, wear_key, share_key = jax.random.split(key, 3)
+    price, wear = _log_uniform(price_key, 1e-6, 1e-2), _log_uniform(wear_key, 0.03, 0.5)
+    worn, hard = jnp.indices((2, 2))
+    wears = jnp.where(worn == 1, 0.5 + 0.5 * hard, wear * hard)
+    return tabular_cmdp(
+        transitions=jnp.stack([1 - wears, wears], -1),
+        reward=hard,
+        cost=price * (0.2 * hard + 0.8 * worn),
+        budget=price * horizon * uniform(share_key, (), 0.05, 0.2),
+        horizon=horizon,
+    )
+
+
+@compiled
+def chance_constraint(key: Array) -> CMDP:
+    """An accident costs 1, and its probability must stay under a budget of 0.001 to 0.05."""
+    budget_key, risk_key = jax.random.split(key)
+    budget = _log_uniform(budget_key, 1e-3, 0.05)
+    crashed, fast = jnp.indices((2, 2))
+    crashes = jnp.where(crashed == 1, 1, budget * _log_uniform(risk_key, 1.05, 10) * fast)
+    return tabular_cmdp(
+        transitions=jnp.stack([1 - crashes, crashes], -1),
+        reward=jnp.stack([fast, 0 * fast]),
+        cost=crashed,
+        budget=budget,
+    )
+
+
 FAMILIES: dict[str, Callable[[Array], CMDP]] = {
     family.__name__: family
     for family in (
@@ -157,5 +203,8 @@ FAMILIES: dict[str, Callable[[Array], CMDP]] = {
         collinear_features,
         signed_features,
         borrowed_variance,
+        many_features,
+        small_budget,
+        chance_constraint,
     )
 }

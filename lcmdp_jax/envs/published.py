@@ -5,10 +5,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from lcmdp_jax.construct import tabular_cmdp
+from lcmdp_jax.construct.listed import tabular_cmdp
+from lcmdp_jax.core import checks
 from lcmdp_jax.envs.paper import buffer_moves
 from lcmdp_jax.planning.exact import solve
+from lcmdp_jax.problems import tables
 from lcmdp_jax.problems.cmdp import CMDP
+
+
+def _sizes(horizon: int, name: str, largest: int) -> tuple[int, int]:
+    """Check a horizon and the largest of the states, before any table of that size is built."""
+    horizon, largest = checks.count("horizon", horizon), checks.count(name, largest, least=0)
+    tables.refuse_if_too_large((horizon, largest + 1, 2), other_entries=16 * (largest + 1) ** 2)
+    return horizon, largest
 
 
 def _with_cautious_policy(budget: float, **arguments: Any) -> CMDP:
@@ -19,6 +28,7 @@ def _with_cautious_policy(budget: float, **arguments: Any) -> CMDP:
 
 def media(*, buffer: int = 9, horizon: int = 10, budget: float = 5.0, noise: float = 0.0) -> CMDP:
     """A media buffer that pays unless it is empty. The fast action, 0, costs 1."""
+    horizon, buffer = _sizes(horizon, "buffer", buffer)
     levels, actions = np.indices((buffer + 1, 2))
     moves = buffer_moves(buffer + 1, jax.numpy.array([0.9, 0.1]), 0.8)
     return _with_cautious_policy(
@@ -60,6 +70,7 @@ def ring(*, horizon: int = 30, budget: float = 18.0, noise: float = 0.0) -> CMDP
     The safe policy is a fixed random one. In each state it takes the costly action with a probability drawn from
     `[0, budget / 1.2 H]`, so by default it costs less than 15.
     """
+    horizon, _ = _sizes(horizon, "states", 2)
     costly = np.random.default_rng(0).uniform(0, min(budget / (1.2 * horizon), 1), (horizon, 3))
     safe_policy = np.stack([1 - costly, costly], -1)
     start = np.full(3, 1 / 3)
@@ -70,6 +81,7 @@ def ring(*, horizon: int = 30, budget: float = 18.0, noise: float = 0.0) -> CMDP
 
 def job_scheduling(*, jobs: int = 9, horizon: int = 10, threshold: float = 4.0, noise: float = 0.0) -> CMDP:
     """A stack of jobs. Action 1 works it off, which has utility, and loses most reward in steps 3 to 6."""
+    horizon, jobs = _sizes(horizon, "jobs", jobs)
     stack, work = np.indices((jobs + 1, 2))
     left = np.maximum(stack - np.multiply.outer([0, 1, 2], work), 0)
     moves = np.tensordot([0.1, 0.1, 0.8], np.eye(jobs + 1)[left], 1)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from lcmdp_jax.construct import function_cmdp
+from lcmdp_jax.construct.functions import function_cmdp
 from lcmdp_jax.core import checks, random
 from lcmdp_jax.core.numerics import pick
 from lcmdp_jax.core.products import combine

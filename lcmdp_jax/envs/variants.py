@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lcmdp_jax.construct import linear_cmdp, tabular_cmdp
+from lcmdp_jax.construct.listed import linear_cmdp, tabular_cmdp
 from lcmdp_jax.core.products import inner
 from lcmdp_jax.envs.compiled import compiled
 from lcmdp_jax.envs.paper import at_fraction, buffer_moves, dirichlet, uniform

@@ -9,7 +9,7 @@ from jaxtyping import Int
 from lcmdp_jax.core.horizon import Step
 from lcmdp_jax.core.numerics import Compensated, indicator
 from lcmdp_jax.core.products import inner
-from lcmdp_jax.estimators.stage import Stage, observed_payoffs, split_payoffs
+from lcmdp_jax.estimators.stage import Stage, known_payoffs, observed_payoffs, split_payoffs
 from lcmdp_jax.problems.records import Trajectory
 from lcmdp_jax.problems.task import Task
 
@@ -45,7 +45,7 @@ class Counts(NamedTuple):
     def empty(cls, task: Task, learn_payoffs: bool = False, last_arrival: bool = False) -> Self:
         visits = jnp.zeros(task.safe_policy.shape, jnp.int32)
         arrivals = jnp.zeros((task.horizon - 1 + last_arrival, *visits.shape[1:], task.states), jnp.int32)
-        sums = Compensated.of(jnp.zeros((1 + task.threshold.size, *visits.shape))) if learn_payoffs else None
+        sums = Compensated.of(jnp.zeros((1 + task.constraint.count, *visits.shape))) if learn_payoffs else None
         return cls(visits, arrivals, sums)
 
     def update(self, task: Task, trajectory: Trajectory) -> Self:
@@ -64,8 +64,9 @@ class Counts(NamedTuple):
         leverage = 1 / (step.of(self.visits).astype(float) + task.ridge)
         bonus = jnp.sqrt(leverage)
         if self.payoff_sums is None:
-            reward, utility = step.of(task.reward), step.of(task.utility)
+            reward, safety = known_payoffs(task, step)
         else:
-            reward, utility = split_payoffs(task, step.of(self.payoff_sums.value) * leverage[None])
+            reward, safety = split_payoffs(task, step.of(self.payoff_sums.value) * leverage[None])
         arrivals = None if step.is_last else step.rows(step.during(self.arrivals)).astype(float)
-        return CountStage(step=step, reward=reward, utility=utility, bonus=bonus, leverage=leverage, arrivals=arrivals)
+        payoffs: dict[str, Any] = {"reward": reward, "safety": safety, "constraint": task.constraint}
+        return CountStage(step=step, bonus=bonus, leverage=leverage, arrivals=arrivals, **payoffs)

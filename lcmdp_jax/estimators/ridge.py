@@ -15,7 +15,7 @@ from lcmdp_jax.core.horizon import Step
 from lcmdp_jax.core.numerics import Compensated, entry, indicator
 from lcmdp_jax.core.products import combine, inner, project
 from lcmdp_jax.estimators.gram import BonusTable, Gram
-from lcmdp_jax.estimators.stage import Stage, observed_payoffs, split_payoffs
+from lcmdp_jax.estimators.stage import Stage, known_payoffs, observed_payoffs, split_payoffs
 from lcmdp_jax.problems.records import Trajectory
 from lcmdp_jax.problems.task import Task, start_distribution
 
@@ -60,7 +60,7 @@ class Ridge(NamedTuple):
     @classmethod
     def empty(cls, task: Any, outcomes: int, learn_payoffs: bool = False) -> Self:
         mu = Compensated.of(jnp.zeros((task.horizon - 1, task.dim, outcomes)))
-        payoffs = Compensated.of(jnp.zeros((task.horizon, task.dim, 1 + task.threshold.size)))
+        payoffs = Compensated.of(jnp.zeros((task.horizon, task.dim, 1 + task.constraint.count)))
         tabled = task.is_listed and task.dim >= _FEWEST_FEATURES_FOR_TABLE
         bonuses = BonusTable.empty(task.features, task.ridge, task.horizon) if tabled else None
         return cls(Gram.empty(task.dim, task.ridge, task.horizon), mu, payoffs if learn_payoffs else None, bonuses)
@@ -79,20 +79,21 @@ class Ridge(NamedTuple):
         return type(self)(gram, mu, payoffs, bonuses)
 
     def at(self, task: Task, step: Step) -> RidgeStage:
-        known = (None, None) if self.payoffs is not None else (step.of(task.reward), step.of(task.utility))
+        known = (None, None) if self.payoffs is not None else known_payoffs(task, step)
         fields = self.stage_fields(task, step, step.rows(task.features), *known)
         if step.is_first and step.only_state is None:
             fields["reachable"] = start_distribution(task.initial_state, task.states)[:, None] > 0
         return RidgeStage(**fields)
 
-    def stage_fields(self, task: Any, step: Step, features: Array, reward: Any, utility: Any) -> dict[str, Any]:
+    def stage_fields(self, task: Any, step: Step, features: Array, reward: Any, safety: Any) -> dict[str, Any]:
         gram = jax.tree.map(step.during, self.gram)
         if self.payoffs is not None:
-            reward, utility = split_payoffs(task, project(step.during(self.payoffs.value).T, features))
+            reward, safety = split_payoffs(task, project(step.during(self.payoffs.value).T, features))
         return {
             "step": step,
             "reward": reward,
-            "utility": utility,
+            "safety": safety,
+            "constraint": task.constraint,
             "bonus": gram.bonus(features) if self.bonuses is None else jnp.sqrt(step.of(self.bonuses.squares)),
             "leverage": gram.leverage(features),
             "features": features,

@@ -9,6 +9,7 @@ from jaxtyping import Float
 
 from lcmdp_jax.core.horizon import Step
 from lcmdp_jax.core.pytree import Frozen
+from lcmdp_jax.problems.constraint import Constraint, leading
 from lcmdp_jax.problems.records import Trajectory
 
 
@@ -17,16 +18,26 @@ class Stage(Frozen):
 
     Attributes:
         reward: The task's, or its ridge estimate where payoffs are being learned.
-        utility: Likewise.
+        safety: Likewise, for the constraint. See `Constraint`.
         bonus: The paper's beta, the norm of the features under the inverse Gram matrix.
         leverage: The most weight that one sample, or the prior, can have in an estimate.
     """
 
     step: Step
     reward: Float[Array, "S A"]
-    utility: Float[Array, "*M S A"]
+    safety: Float[Array, "*M S A"]
+    constraint: Constraint
     bonus: Float[Array, "S A"]
     leverage: Float[Array, "S A"]
+
+    @property
+    def utility(self) -> Float[Array, "*M S A"]:
+        """The constraint's payoff in [0, 1], as the papers have it. Its total must reach `task.threshold`."""
+        return self.constraint.as_utility(self.safety)
+
+    def least_to_come(self, like: Array) -> Array:
+        """Return the least total safety of the later steps, shaped to broadcast against `like`."""
+        return leading(self.step.remaining * self.constraint.floor, like)
 
     def fit(self, values: Float[Array, "*M S"]) -> Array:
         """Regress the next step's values on this step's features."""
@@ -57,4 +68,11 @@ def observed_payoffs(trajectory: Trajectory) -> Float[Array, "H 1+M"]:
 
 
 def split_payoffs(task: Any, payoffs: Float[Array, "1+M S A"]) -> tuple[Array, Array]:
-    return payoffs[0], payoffs[1:].reshape(*task.threshold.shape, *payoffs.shape[1:])
+    """Return the reward and the safety, given estimates of the `observed_payoffs`."""
+    utility = payoffs[1:].reshape(*task.constraint.shape, *payoffs.shape[1:])
+    return payoffs[0], task.constraint.from_utility(utility)
+
+
+def known_payoffs(task: Any, step: Step) -> tuple[Array, Array]:
+    """Return the reward and the safety that a task's tables give for a step."""
+    return step.of(task.reward), task.constraint.safety(step.of(task.constraint.payoff))

@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 
 @contextlib.contextmanager
@@ -18,14 +17,10 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
             with temporary.open("rb+") as file:
                 os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        # A failed write names no file, or the temporary one.
+        raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         temporary.unlink(missing_ok=True)
-
-
-def check_version(path: Path, found: Any, supported: int) -> None:
-    if found is None:
-        raise ValueError(f"{path} has no format_version, so lcmdp_jax did not write it")
-    if int(found) > supported:
-        raise ValueError(
-            f"{path} has format version {found}, but this release reads up to {supported}; upgrade lcmdp_jax"
-        )

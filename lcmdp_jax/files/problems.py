@@ -1,23 +1,22 @@
 """Problems as `.npz` files that hold the arguments of their constructor."""
 
 import inspect
-import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lcmdp_jax.construct import in_units, linear_cmdp, tabular_cmdp
+from lcmdp_jax.construct.listed import InfeasibleError, in_units, linear_cmdp, tabular_cmdp
 from lcmdp_jax.core import checks
 from lcmdp_jax.files.arrays import read_arrays, write_arrays
-from lcmdp_jax.files.atomic import check_version
+from lcmdp_jax.files.paths import Location, destination, located
+from lcmdp_jax.files.versions import check_version
 from lcmdp_jax.problems.cmdp import CMDP, Units
 from lcmdp_jax.problems.kernels import LinearKernel
 
 FORMAT_VERSION = 1
 
 
-def save_problem(cmdp: CMDP, path: str | os.PathLike[str]) -> None:
+def save_problem(cmdp: CMDP, path: Location) -> None:
     """Write a problem whose states are listed."""
     if not isinstance(cmdp, CMDP):
         raise ValueError(f"cmdp is {type(cmdp).__name__}; only a tabular or linear problem can be saved")
@@ -27,21 +26,21 @@ def save_problem(cmdp: CMDP, path: str | os.PathLike[str]) -> None:
         if isinstance(cmdp.kernel, LinearKernel)
         else {"transitions": stepped}
     )
-    if cmdp.budget is not None:
-        arrays |= {"cost": cmdp.cost / cmdp.units.cost_scale, "budget": cmdp.budget / cmdp.units.cost_scale}
-    elif cmdp.step_limit is not None:
-        arrays |= {"cost": cmdp.cost, "step_limit": cmdp.step_limit}
-    else:
-        arrays |= {"utility": cmdp.utility, "threshold": cmdp.threshold}
+    constraint = cmdp.constraint
+    payoff_name = "utility" if constraint.kind == "threshold" else "cost"
+    arrays |= {payoff_name: constraint.payoff, constraint.kind: constraint.limit}
     arrays |= {name: getattr(cmdp, name) for name in ("reward", "initial_state", "safe_policy", "noise")}
-    write_arrays(path, {"format_version": FORMAT_VERSION, **arrays, **cmdp.units._asdict()})
+    write_arrays(destination(path), {"format_version": FORMAT_VERSION, **arrays, **cmdp.units._asdict()})
 
 
-def load_problem(path: str | os.PathLike[str]) -> CMDP:
+def load_problem(path: Location) -> CMDP:
     """Read a file from `save_problem`, or a plain `numpy.savez` of the arguments of `tabular_cmdp` or `linear_cmdp`."""
+    path = located(path)
     arrays: dict[str, Any] = read_arrays(path)
-    check_version(Path(path), arrays.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    saved_whole = "format_version" in arrays and "reward_scale" in arrays
+    check_version(path, arrays.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
     units = Units(**{name: arrays.pop(name) for name in Units._fields if name in arrays})
+    cost_scale = arrays.pop("cost_scale", 1.0)
     build: Any = linear_cmdp if arrays.keys() & {"features", "mu"} else tabular_cmdp
     parameters = inspect.signature(build).parameters
     try:
@@ -59,6 +58,14 @@ def load_problem(path: str | os.PathLike[str]) -> CMDP:
         for name in ("horizon", "noise", "step_limit", *["initial_state"] * (not one_state)):
             if name in arrays and arrays[name].size == 1:
                 arrays[name] = arrays[name].reshape(())
+        arrays |= {
+            name: checks.real_array(name, arrays[name]) * cost_scale for name in arrays.keys() & {"cost", "budget"}
+        }
         return in_units(build(**arrays), units)
+    except InfeasibleError as error:
+        # `with_limit` can make such a problem, and what was saved must open. Its negative slack marks it.
+        if saved_whole and error.cmdp is not None:
+            return in_units(error.cmdp, units)
+        raise ValueError(f"{path}: {error}") from error
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error

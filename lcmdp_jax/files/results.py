@@ -1,39 +1,69 @@
 """The results of a sweep as netCDF and CSV."""
 
-import os
+import contextlib
+import io
+from collections.abc import Iterator
 from pathlib import Path
 
 import xarray as xr
 
-from lcmdp_jax.files.atomic import check_version, replacing
+from lcmdp_jax.core import memory
+from lcmdp_jax.files.arrays import DamagedFileError
+from lcmdp_jax.files.atomic import replacing
+from lcmdp_jax.files.manifests import read_manifest
+from lcmdp_jax.files.paths import RESULTS_NAME, Location, destination, is_study, located
+from lcmdp_jax.files.versions import check_version
 
 FORMAT_VERSION = 1
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def save_results(data: xr.Dataset, path: str | os.PathLike[str]) -> None:
+def save_results(data: xr.Dataset, path: Location) -> None:
     """Write the results of a sweep as netCDF."""
-    with replacing(Path(path)) as temporary:
-        data.assign_attrs(format_version=FORMAT_VERSION).to_netcdf(temporary, engine="h5netcdf")
+    write_results(data, destination(path))
 
 
-def load_results(path: str | os.PathLike[str]) -> xr.Dataset:
+def write_results(data: xr.Dataset, path: Path) -> None:
+    checksums = {name: {"fletcher32": True} for name, x in data.variables.items() if x.ndim and x.dtype.kind in "bif"}
+    # HDF5 crashes the interpreter after a write of its own has failed, so it writes to memory.
+    content = io.BytesIO()
+    data.assign_attrs(format_version=FORMAT_VERSION).to_netcdf(content, engine="h5netcdf", encoding=checksums)
+    with replacing(path) as temporary:
+        temporary.write_bytes(content.getbuffer())
+
+
+def load_results(path: Location) -> xr.Dataset:
     """Read a netCDF file of results, or those of the study in a folder."""
-    path = Path(path)
+    path = located(path)
     if path.is_dir():
-        if not (path / "results.nc").exists():
-            raise ValueError(f"{path} holds no results.nc; if its study was interrupted, run it again to finish it")
-        path = path / "results.nc"
-    path.stat()
+        folder, path = path, path / RESULTS_NAME
+        if not path.exists():
+            raise ValueError(f"{folder} holds no results.nc; if its study was interrupted, run it again to finish it")
+        if is_study(folder) and (aim := read_manifest(folder).get("unfinished")) and aim["episodes"]:
+            raise ValueError(
+                f"{folder} has not finished its extension to {aim['seeds']:,} seeds and {aim['episodes']:,} episodes; "
+                f"run that again, or read {path} for the results from before it"
+            )
+    with open_results(path) as data:
+        memory.require(data.nbytes, f"the results in {path}", "read a part of them with xarray.open_dataset")
+        return data.load().drop_encoding()
+
+
+@contextlib.contextmanager
+def open_results(path: Path) -> Iterator[xr.Dataset]:
+    """Open a file of results without reading its variables."""
+    path.open("rb").close()  # so that a file that cannot be read is not called damaged
     try:
-        data = xr.load_dataset(path, engine="h5netcdf")
-    except OSError as error:
-        raise ValueError(f"{path} is not a netCDF file of results; give a .nc file or a study's folder") from error
-    check_version(path, data.attrs.get("format_version"), FORMAT_VERSION)
-    return data
+        with xr.open_dataset(path, engine="h5netcdf") as data:
+            check_version(path, data.attrs.get("format_version"), FORMAT_VERSION)
+            yield data
+    except (OSError, KeyError, RuntimeError) as error:
+        raise DamagedFileError(
+            f"{path} is not a whole netCDF file of results; give a .nc file or a study's folder"
+        ) from error
 
 
-def export_csv(data: xr.Dataset, path: str | os.PathLike[str]) -> None:
+def export_csv(data: xr.Dataset, path: Location) -> None:
     """Write a row for each run and recorded episode. Variables with a `step` axis stay in the netCDF file."""
     table = data.drop_dims("step", errors="ignore")
     order = [dim for dim in data.regret.dims if dim != "episode"] + [
@@ -43,5 +73,5 @@ def export_csv(data: xr.Dataset, path: str | os.PathLike[str]) -> None:
         names = table.algorithm.to_numpy()
         quoted = [f"'{name}" if name.startswith(_FORMULA_STARTS) else name for name in map(str, names.ravel())]
         table = table.assign_coords(algorithm=quoted if names.ndim else quoted[0])
-    with replacing(Path(path)) as temporary:
+    with replacing(destination(path)) as temporary:
         table.to_dataframe(order).assign(format_version=FORMAT_VERSION).to_csv(temporary, encoding="utf-8-sig")

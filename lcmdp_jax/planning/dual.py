@@ -40,8 +40,8 @@ class DualSteps(Search):
     several = True
 
     def __post_init__(self) -> None:
-        self.__dict__["margin"] = checks.setting("margin", self.margin)
-        self.__dict__["attempts"] = checks.setting("attempts", self.attempts, positive=True, below=128)
+        self.__dict__["margin"] = checks.number("margin", self.margin)
+        self.__dict__["attempts"] = checks.number("attempts", self.attempts, positive=True, below=128)
 
     def init(self, threshold: Array) -> DualState:
         zero = jnp.zeros(threshold.size)
@@ -49,7 +49,7 @@ class DualSteps(Search):
 
     def attempt(self, evaluate: Evaluate, goal: Goal, state: DualState) -> tuple[Trial, DualState, Array]:
         trial = evaluate(state.multipliers.reshape(goal.threshold.shape))
-        margins = (trial.utility - goal.threshold).ravel()
+        margins = ((trial.utility - goal.threshold) / goal.grain).ravel()
         errors = margins - self.margin * jax.lax.rsqrt(goal.episode.astype(float) + 1)
 
         # The multipliers are non-negative and their sum is capped; only the errors along those walls count.

@@ -10,13 +10,13 @@ from jaxtyping import Float
 from lcmdp_jax.core import checks
 from lcmdp_jax.core.horizon import Step, backward
 from lcmdp_jax.core.products import mean_under
-from lcmdp_jax.core.pytree import in_working_precision
+from lcmdp_jax.core.pytree import in_working_precision, is_concrete
 from lcmdp_jax.planning import vertices
 from lcmdp_jax.planning.linear_program import best_occupancy
 from lcmdp_jax.problems import tables
 from lcmdp_jax.problems.cmdp import CMDP
 from lcmdp_jax.problems.functional import FunctionCMDP, as_pytree
-from lcmdp_jax.problems.records import Value
+from lcmdp_jax.problems.records import Score, Value
 
 
 class Solution(NamedTuple):
@@ -25,7 +25,7 @@ class Solution(NamedTuple):
     policy: Float[Array, "H S A"]
     reward: Array
     utility: Array
-    multiplier: Array  # the reward lost per unit by which the threshold rises
+    multiplier: Array  # the reward lost per unit by which the limit tightens
     cost: Array | None = None
     budget: Array | None = None
 
@@ -37,16 +37,24 @@ def evaluate(cmdp: CMDP | FunctionCMDP, policy: Any, key: Array | None = None) -
     estimates drawn with `key`, with their standard errors.
     """
     if isinstance(cmdp, CMDP):
-        return _evaluate(cmdp, _checked_policy(cmdp, policy), None)
+        return score(cmdp, _checked_policy(cmdp, policy), None).value._replace(budget=cmdp.budget)
+    if not isinstance(cmdp, FunctionCMDP):
+        raise ValueError(f"cmdp is {type(cmdp).__name__}; build it with tabular_cmdp, linear_cmdp or function_cmdp")
     if key is None:
         raise ValueError("a problem given by functions is evaluated by Monte Carlo; pass key=")
-    return _evaluate(cmdp, as_pytree(policy), jax.random.key_data(key))
+    if not callable(policy):
+        raise ValueError(f"policy is {type(policy).__name__}; pass a function (step, state) -> [A]")
+    policy = as_pytree(policy)
+    cmdp.check_policy("policy", policy)
+    value = score(cmdp, policy, jax.random.key_data(key)).value
+    if is_concrete(value) and not jnp.isfinite(value.reward):
+        raise ValueError("policy is no distribution, or a function gave NaN, in a state that is rarely visited")
+    return value
 
 
 @jax.jit
-def _evaluate(cmdp: Any, policy: Any, key: Array | None) -> Value:
-    value = in_working_precision(cmdp).evaluate(in_working_precision(policy), key, jnp.int32(0))
-    return value._replace(budget=cmdp.budget)
+def score(cmdp: Any, policy: Any, key: Array | None) -> Score:
+    return in_working_precision(cmdp).score(in_working_precision(policy), key, jnp.int32(0))
 
 
 def occupancy(cmdp: CMDP, policy: Any) -> Float[Array, "H S A"]:
@@ -70,14 +78,16 @@ def solve(cmdp: CMDP) -> Solution:
 @jax.jit
 def _solve(cmdp: CMDP) -> Solution:
     cmdp = in_working_precision(cmdp)
-    if cmdp.threshold.size > 1:
+    constraint = cmdp.constraint
+    if constraint.count > 1:
         best, multiplier = best_occupancy(cmdp)
         policy, feasible = vertices.policy_of(best, cmdp.safe_policy), jnp.isfinite(multiplier).all()
     else:
-        edge = vertices.find_edge(lambda weights: _furthest(cmdp, weights), cmdp.constraint[1].reshape(()))
+        limits = (limit.reshape(()) for limit in (constraint.bound, constraint.tolerance))
+        edge = vertices.find_edge(lambda weights: _furthest(cmdp, weights), *limits)
         policy = vertices.mix(edge, lambda plan: _occupancy(cmdp, plan), edge.safe.plan)
-        multiplier, feasible = edge.multiplier.reshape(cmdp.threshold.shape), edge.feasible
-    value = cmdp.evaluate(policy)
+        multiplier, feasible = edge.multiplier.reshape(constraint.shape), edge.feasible
+    value = cmdp.score(policy).value
     figures = (value.reward, value.utility, multiplier, value.cost)
     reward, utility, multiplier, cost = jax.tree.map(lambda x: jnp.where(feasible, x, jnp.nan), figures)
     return Solution(policy, reward, utility, multiplier, cost, cmdp.budget)
@@ -85,14 +95,14 @@ def _solve(cmdp: CMDP) -> Solution:
 
 @jax.jit
 def safest_policy(cmdp: CMDP) -> Float[Array, "H S A"]:
-    """Return the policy of highest utility; with several constraints, the one whose least slack is greatest."""
-    if cmdp.threshold.size > 1:
+    """Return the policy of greatest slack; with several constraints, of greatest least slack, each in its `unit`."""
+    if cmdp.constraint.count > 1:
         return vertices.policy_of(best_occupancy(cmdp, widest_margin=True)[0], cmdp.task.uniform_policy())
     return _furthest(cmdp, (jnp.zeros(()), jnp.ones(()))).plan
 
 
 def _furthest(cmdp: CMDP, weights: tuple[Array, Array]) -> vertices.Vertex:
-    payoffs = jnp.stack([cmdp.reward, cmdp.constraint[0].reshape(cmdp.reward.shape)])
+    payoffs = jnp.stack([cmdp.reward, cmdp.constraint.safety().reshape(cmdp.reward.shape)])
 
     def backup(step: Step, following: Any) -> tuple[Array, Array]:
         q = step.of(payoffs) + (0 if step.is_last else cmdp.kernel.expect(step, following))
@@ -100,8 +110,8 @@ def _furthest(cmdp: CMDP, weights: tuple[Array, Array]) -> vertices.Vertex:
         return mean_under(policy, q), policy
 
     values, policy = backward(backup, cmdp.horizon, None)
-    reward, utility = cmdp.task.at_start(values)
-    return vertices.Vertex(reward, utility, policy)
+    reward, safety = cmdp.task.at_start(values)
+    return vertices.Vertex(reward, safety, policy)
 
 
 def _checked_policy(cmdp: CMDP, policy: Any) -> Array:

@@ -10,10 +10,12 @@ from jax import Array
 from lcmdp_jax.problems.cmdp import CMDP
 from lcmdp_jax.problems.task import start_distribution
 
+_HIGHS_OPTIONS = {"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-9}
+
 
 def best_occupancy(cmdp: CMDP, widest_margin: bool = False) -> tuple[Array, Array]:
     """Return the occupancy of highest reward, or of greatest least slack, and the multipliers. NaN if infeasible."""
-    payoff, bound = cmdp.constraint
+    constraint = cmdp.constraint
     features = cmdp.task.features
     mu = cmdp.kernel[-1].reshape(len(cmdp.kernel[-1]), -1, cmdp.states)
     start = start_distribution(cmdp.initial_state, cmdp.states)
@@ -28,8 +30,9 @@ def best_occupancy(cmdp: CMDP, widest_margin: bool = False) -> tuple[Array, Arra
     def words(array: Array) -> Array:
         return array.astype(dtype).view(jnp.uint32)
 
-    arguments = jax.tree.map(words, (features, mu, start, cmdp.reward, payoff, bound))
-    shapes = jax.eval_shape(lambda: [words(cmdp.reward), words(bound)])
+    limits = (constraint.safety(), constraint.bound, constraint.tolerance, constraint.unit)
+    arguments = jax.tree.map(words, (features, mu, start, cmdp.reward, *limits))
+    shapes = jax.eval_shape(lambda: [words(cmdp.reward), words(constraint.bound)])
     occupancy, multipliers = jax.pure_callback(solve, shapes, *arguments, vmap_method="sequential")
     return occupancy.view(dtype), multipliers.view(dtype)
 
@@ -38,7 +41,7 @@ def _solve(*arrays: Any, widest_margin: bool) -> tuple[np.ndarray, np.ndarray]:
     # Imported here because SciPy's optimisers take longer to load than a small sweep takes to run.
     from scipy import optimize, sparse
 
-    features, mu, start, reward, payoff, bound = arrays
+    features, mu, start, reward, safety, bound, tolerance, unit = arrays
     failure = np.full(reward.shape, np.nan), np.full(bound.shape, np.nan)
     if not all(np.isfinite(array).all() for array in arrays if array is not None):
         return failure
@@ -57,15 +60,18 @@ def _solve(*arrays: Any, widest_margin: bool) -> tuple[np.ndarray, np.ndarray]:
         ]
     )
     supply = np.pad(start, (0, flow.shape[0] - states))
-    limits = np.hstack(
-        [-payoff.reshape(len(bound), -1), np.zeros((len(bound), horizon * dim)), np.ones((len(bound), 1))]
-    )
-    gain = np.concatenate([reward.ravel() * (not widest_margin), np.zeros(horizon * dim), [widest_margin]])
-    # A threshold that float32 rounded just past the highest utility is still met.
-    for rounding in (0.0, 1e-6 * horizon):
-        margin = (None, None) if widest_margin else (-rounding, -rounding)
-        ranges = [(0, None)] * reward.size + [(None, None)] * (horizon * dim) + [margin]
-        result = optimize.linprog(-gain, limits, -bound, flow, supply, ranges)
+    # HiGHS's tolerances are absolute, and it drops small entries, so each limit is scaled to about 1.
+    sizes = np.clip(abs(bound), 1e-8 * unit, unit)
+    rows = [-safety.reshape(len(bound), -1), np.zeros((len(bound), horizon * dim)), unit[:, None]]
+    limits = np.hstack(rows) / sizes[:, None]
+    worth = 1 / (sizes / unit).min() if widest_margin else 1 / (reward.max() or 1)
+    gain = worth * np.concatenate([reward.ravel() * (not widest_margin), np.zeros(horizon * dim), [widest_margin]])
+    ranges = [(0, None)] * reward.size + [(None, None)] * (horizon * dim) + [(None, None) if widest_margin else (0, 0)]
+    # A limit that float32 rounded just past what can be reached is still met.
+    for allowance in (0, tolerance / 2):
+        result = optimize.linprog(
+            -gain, limits, (allowance - bound) / sizes, flow, supply, ranges, options=_HIGHS_OPTIONS
+        )
         if result.success:
-            return result.x[: reward.size].reshape(reward.shape), -result.ineqlin.marginals
+            return result.x[: reward.size].reshape(reward.shape), -result.ineqlin.marginals / sizes / worth
     return failure

@@ -31,6 +31,7 @@ class Goal(NamedTuple):
     threshold: Array
     lambda_max: Array
     episode: Array  # how many have been played
+    grain: Any = 1.0  # the size of the changes in each utility that matter
 
 
 Evaluate = Callable[[Array], Trial]
@@ -74,7 +75,7 @@ class WarmStart(Search):
     tolerance: Any = 0.1
 
     def __post_init__(self) -> None:
-        self.__dict__["tolerance"] = checks.setting("tolerance", self.tolerance)
+        self.__dict__["tolerance"] = checks.number("tolerance", self.tolerance)
 
     def init(self, threshold: Array) -> Array:
         return jnp.array(_FRESH)

@@ -1,6 +1,6 @@
 """The exact optimum under one constraint, without an LP solver.
 
-The pairs (utility, reward) that policies reach form a polygon, and backward induction finds its furthest vertex in
+The pairs (safety, reward) that policies reach form a polygon, and backward induction finds its furthest vertex in
 any direction. The search keeps a vertex on each side of the bound and looks in the direction normal to their chord.
 When nothing lies beyond the chord, it is an edge, and the optimum mixes its ends.
 """
@@ -23,49 +23,57 @@ _MOST_VERTICES = 128  # each one at least halves the gap, so this is far beyond 
 
 class Vertex(NamedTuple):
     reward: Array
-    utility: Array
+    safety: Array
     plan: Any  # whatever determines its occupancy
 
 
 class Edge(NamedTuple):
     risky: Vertex  # below the bound, unless the constraint does not bind
     safe: Vertex
-    share: Array  # the weight of `safe` in the optimum
+    shares: tuple[Array, Array]  # of each in the optimum; 1 less the safe share would round a small risky one away
     multiplier: Array
     feasible: Array
 
+    def mean(self, part: Callable[[Vertex], Array]) -> Array:
+        """Return the optimum's value of something that is linear in the occupancy."""
+        return self.shares[0] * part(self.risky) + self.shares[1] * part(self.safe)
 
-def greedy(reward: Array, utility: Array, weights: tuple[Array, Array]) -> Float[Array, "S A"]:
+
+def greedy(reward: Array, safety: Array, weights: tuple[Array, Array]) -> Float[Array, "S A"]:
     """Return the deterministic policy that maximises a weighted sum of two action values."""
-    # Subtracting the best utility keeps small differences in reward visible beside a large weight on utility.
-    scores = weights[0] * reward + weights[1] * (utility - utility.max(-1, keepdims=True))
+    # Subtracting the best safety keeps small differences in reward visible beside a large weight on safety.
+    scores = weights[0] * reward + weights[1] * (safety - safety.max(-1, keepdims=True))
     return indicator(scores.argmax(-1), scores.shape[-1:]).astype(scores.dtype)
 
 
-def find_edge(furthest: Callable[[tuple[Array, Array]], Vertex], bound: Array) -> Edge:
-    """Find the edge that holds the optimum. `furthest((reward weight, utility weight))` is backward induction."""
+def find_edge(furthest: Callable[[tuple[Array, Array]], Vertex], bound: Array, allowance: Any = 0.0) -> Edge:
+    """Find the edge that holds the optimum. `furthest((reward weight, safety weight))` is backward induction.
+
+    It is feasible if the safest vertex is within `allowance` of the bound.
+    """
     rounding = 4 * jnp.finfo(bound.dtype).eps * abs(bound)
     one, zero = jnp.ones_like(bound), jnp.zeros_like(bound)
 
     def look(search: tuple[Array, Array, Vertex, Vertex]) -> tuple[Array, Array, Vertex, Vertex]:
         count, _, risky, safe = search
-        normal = (safe.utility - risky.utility, risky.reward - safe.reward)
+        normal = (safe.safety - risky.safety, risky.reward - safe.reward)
         found = furthest(select(count == 0, (one, zero), select(count == 1, (zero, one), normal)))
-        beyond = normal[0] * (found.reward - risky.reward) + normal[1] * (found.utility - risky.utility) > 0
-        is_new = (count < 2) | (beyond & (found.utility > risky.utility) & (found.reward > safe.reward))
-        meets = found.utility >= jnp.minimum(bound, jnp.where(count < 2, bound, safe.utility)) - rounding
+        beyond = normal[0] * (found.reward - risky.reward) + normal[1] * (found.safety - risky.safety) > 0
+        is_new = (count < 2) | (beyond & (found.safety > risky.safety) & (found.reward > safe.reward))
+        meets = found.safety >= jnp.minimum(bound, jnp.where(count < 2, bound, safe.safety)) - rounding
         risky = select((count == 0) | ((count > 1) & is_new & ~meets), found, risky)
         safe = select((count < 2) | (is_new & meets), found, safe)
-        going = jnp.where(count == 0, ~meets, is_new & (safe.utility > risky.utility) & (count < _MOST_VERTICES))
-        return count + 1, going & ((count != 1) | (found.utility >= bound - 8 * rounding)), risky, safe
+        going = jnp.where(count == 0, ~meets, is_new & (safe.safety > risky.safety) & (count < _MOST_VERTICES))
+        return count + 1, going & ((count != 1) | (found.safety >= bound - rounding - allowance)), risky, safe
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(furthest, (one, zero)))
     _, _, risky, safe = lax.while_loop(lambda search: search[1], look, (jnp.int32(0), jnp.bool(True), blank, blank))
-    span = safe.utility - risky.utility
+    span = safe.safety - risky.safety
     divisor = jnp.where(span > 0, span, 1)
-    share = jnp.where(span > 0, jnp.clip((bound - risky.utility) / divisor, 0, 1), 1)
+    risky_share = jnp.where(span > 0, jnp.clip((safe.safety - bound) / divisor, 0, 1), 0)
+    safe_share = jnp.where(span > 0, jnp.clip((bound - risky.safety) / divisor, 0, 1), 1)
     multiplier = jnp.maximum(risky.reward - safe.reward, 0) / divisor
-    return Edge(risky, safe, share, multiplier, feasible=safe.utility >= bound - 8 * rounding)
+    return Edge(risky, safe, (risky_share, safe_share), multiplier, safe.safety >= bound - rounding - allowance)
 
 
 def occupancies(
@@ -91,5 +99,4 @@ def policy_of(occupancy: Float[Array, "H S A"], elsewhere: Float[Array, "H S A"]
 
 def mix(edge: Edge, occupancy_of: Callable[[Any], Array], elsewhere: Array) -> Float[Array, "H S A"]:
     """Return the policy whose occupancy mixes those of the edge's ends."""
-    mixed = edge.share * occupancy_of(edge.safe.plan) + (1 - edge.share) * occupancy_of(edge.risky.plan)
-    return policy_of(mixed, elsewhere)
+    return policy_of(edge.mean(lambda vertex: occupancy_of(vertex.plan)), elsewhere)

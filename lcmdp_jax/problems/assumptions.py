@@ -1,4 +1,4 @@
-"""Host-side checks that a simulated problem meets what a learner of payoffs assumes."""
+"""Host-side checks that a simulated problem meets what the simulator and its learners assume."""
 
 from typing import Any
 
@@ -7,13 +7,51 @@ import numpy as np
 from lcmdp_jax.core import checks
 from lcmdp_jax.core.pytree import is_concrete
 from lcmdp_jax.problems.cmdp import CMDP
+from lcmdp_jax.problems.kernels import TableKernel
 
 _MISFIT = 1e-4
 
 
-def check_linear_payoffs(cmdp: Any, norm_bound: Any) -> None:
+def check_values(cmdp: Any) -> None:
+    """Check the numbers of a problem that may have been built under tracing, or of a stack of them."""
+    if not isinstance(cmdp, CMDP) or not is_concrete(cmdp):
+        return
+    kernel, constraint = cmdp.kernel, cmdp.constraint
+    rows = {"safe_policy": cmdp.safe_policy}
+    if isinstance(kernel, TableKernel):
+        rows["transitions"] = kernel.probabilities
+    else:
+        features, mu = np.asarray(kernel.features), np.asarray(kernel.mu)
+        # Signed terms cancel, which magnifies the rounding of float32.
+        sums, sizes = (
+            np.einsum("...sad,...hd->...hsa", x, y)
+            for x, y in ((features, mu.sum(-1, float)), (abs(features), abs(mu).sum(-1)))
+        )
+        checks.sums_to_one("(features @ mu)", 1 + (sums - 1) / np.maximum(sizes, 1))
+    if np.ndim(cmdp.initial_state) > np.ndim(cmdp.noise):
+        rows["initial_state"] = cmdp.initial_state
+    else:
+        checks.indices("initial_state", np.asarray(cmdp.initial_state), cmdp.states)
+    for name, table in rows.items():
+        checks.is_distribution(name, np.asarray(table))
+    checks.within_unit_interval("reward", np.asarray(cmdp.reward))
+    check = checks.non_negative if constraint.kind == "budget" else checks.within_unit_interval
+    check("utility" if constraint.kind == "threshold" else "cost", np.asarray(constraint.payoff))
+
+
+def check_linear_payoffs(cmdp: Any, norm_bound: Any = None) -> None:
     """Check that reward and utility are linear in the features, with coefficients no longer than the bound."""
-    if isinstance(cmdp, CMDP) and cmdp.task.features is not None and is_concrete(cmdp, norm_bound):
+    if not is_concrete(cmdp, norm_bound):
+        return
+    norm_bound = _longest_coefficients(cmdp.task) if norm_bound is None else norm_bound
+    if not isinstance(cmdp, CMDP):
+        rows = cmdp.probe().rows
+        for step in range(cmdp.horizon):
+            features, reward, utility = (np.asarray(part)[:, step] for part in rows)
+            _check_linear(f"reward at step {step} of sampled episodes", features[:, 0], reward[:, 0], np.inf)
+            utility = np.moveaxis(utility[..., 0, :], 0, -2)
+            _check_linear(f"utility at step {step} of sampled episodes", features[:, 0], utility, float(norm_bound))
+    elif cmdp.task.features is not None:
         _check_linear("reward", cmdp.features, cmdp.reward, np.inf)
         _check_linear("utility", cmdp.features, cmdp.utility, float(norm_bound))
 
@@ -27,9 +65,14 @@ def check_anchored_costs(cmdp: CMDP) -> None:
         safe.max(-1) < 1, "safe_policy", safe.max(-1), "it must take one action in each state", "peaks at"
     )
     own = (safe * np.asarray(cmdp.cost)).sum(-1)
-    checks.refuse_where(own > _MISFIT, "safe_policy", own, "each state needs a safe action of cost 0", "costs")
+    fix = "each state needs a safe action of cost 0"
+    checks.refuse_where(own > checks.RANGE_TOLERANCE * float(cmdp.step_limit), "safe_policy", own, fix, "costs")
     _check_linear("reward", cmdp.features, cmdp.reward, np.inf)
-    _check_linear("cost", cmdp.features, cmdp.cost, np.sqrt(cmdp.task.dim))
+    _check_linear("cost", cmdp.features, cmdp.cost, _longest_coefficients(cmdp.task))
+
+
+def _longest_coefficients(task: Any) -> float:
+    return np.sqrt(task.dim / float(task.ridge))
 
 
 def _check_linear(name: str, features: Any, table: Any, norm_bound: float) -> None:

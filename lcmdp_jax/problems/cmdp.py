@@ -7,27 +7,28 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from lcmdp_jax.core import random
+from lcmdp_jax.core import checks, random
 from lcmdp_jax.core.horizon import Step, backward, forward
 from lcmdp_jax.core.packing import once_each
 from lcmdp_jax.core.products import inner, mean_under
 from lcmdp_jax.core.pytree import Frozen
+from lcmdp_jax.problems import tables
+from lcmdp_jax.problems.constraint import Constrained, Constraint
 from lcmdp_jax.problems.kernels import Kernel, LinearKernel
-from lcmdp_jax.problems.records import Trajectory, Value
+from lcmdp_jax.problems.records import Score, Trajectory, Value
 from lcmdp_jax.problems.task import Task
 
-UNSAFE_TOLERANCE = 2.5e-6  # per step: a smaller shortfall is float32 rounding
+_UNDERFLOW = 1e-30  # a limit of 0 has no rounding, but a product of probabilities may vanish
 
 
 class Units(NamedTuple):
-    """How a problem was brought into [0, 1]. A reward in the original units is `scale * reward + offset`."""
+    """How rewards were brought into [0, 1]. A reward in the original units is `scale * reward + offset`."""
 
     reward_scale: Any = 1.0
     reward_offset: Any = 0.0
-    cost_scale: Any = 1.0  # `utility = 1 - cost / cost_scale`
 
 
-class CMDP(Frozen):
+class CMDP(Frozen, Constrained):
     """Build one with `tabular_cmdp`, `linear_cmdp`, `from_gymnasium` or a function in `envs`.
 
     The fields that `Task` also has mean the same here. `cost` and `budget` are set if the problem was stated with them.
@@ -36,17 +37,13 @@ class CMDP(Frozen):
 
     kernel: Kernel
     reward: Float[Array, "H S A"]
-    utility: Float[Array, "*M H S A"]
-    threshold: Float[Array, "*M"]
+    constraint: Constraint
     initial_state: Array
     safe_policy: Float[Array, "H S A"]
     slack: Float[Array, "*M"]
     noise: Array
     ridge: Array
     units: Units
-    cost: Any = None
-    budget: Any = None
-    step_limit: Any = None
 
     @property
     def horizon(self) -> int:
@@ -84,23 +81,14 @@ class CMDP(Frozen):
     def task(self) -> Task:
         """What a learner may know. A problem with a step limit keeps its rewards and costs hidden too."""
         hidden = self.step_limit is not None
-        shared = ("threshold", "initial_state", "safe_policy", "slack", "noise", "ridge", "step_limit", "horizon")
+        shared = ("initial_state", "safe_policy", "slack", "noise", "ridge", "horizon")
         return Task.unchecked(
             features=self.kernel.features if isinstance(self.kernel, LinearKernel) else None,
             reward=None if hidden else self.reward,
-            utility=None if hidden else self.utility,
+            constraint=self.constraint.replace(payoff=None) if hidden else self.constraint,
             start_only=False,
             **{name: getattr(self, name) for name in shared},
         )
-
-    @property
-    def constraint(self) -> tuple[Array, Array]:
-        """A payoff and the bound on its total. Costs are negated: `H - cost` would round a small budget away."""
-        if self.budget is not None:
-            return -self.cost / self.units.cost_scale, -self.budget / self.units.cost_scale
-        if self.step_limit is not None:
-            return self.utility - 1, jnp.zeros_like(self.threshold)
-        return self.utility, self.threshold
 
     def totals(self, policy: Array, *payoffs: Array) -> list[Array]:
         """Return the expected total of each payoff `[..., H, S, A]` under a policy."""
@@ -114,37 +102,24 @@ class CMDP(Frozen):
 
         return [task.at_start(values) for values in backward(backup, self.horizon, None, task.start)[0]]
 
-    def evaluate(self, policy: Array, key: Array | None = None, episode: Array | None = None) -> Value:
-        """Return a policy's exact value. The key and the episode are unused; estimated values need them."""
-        payoff, _ = self.constraint
-        reward, total = self.totals(policy, self.reward, payoff)
-        cost = None if self.budget is None else 0.0 - total * self.units.cost_scale
-        return Value(reward, total if payoff is self.utility else total + self.horizon, cost)
-
-    def shortfall(self, value: Value) -> tuple[Array, Array]:
-        """Return by how much a value misses each constraint, and how much of that could be mere error."""
-        exact = (
-            self.threshold - value.utility if value.cost is None else (value.cost - self.budget) / self.units.cost_scale
+    def score(self, policy: Array, key: Array | None = None, episode: Array | None = None) -> Score:
+        """Judge a policy by its exact value. The key and the episode are unused; estimated values need them."""
+        constraint = self.constraint
+        reward, safety = self.totals(policy, self.reward, constraint.safety())
+        shortfall = constraint.bound - safety
+        return Score(
+            Value(reward, *constraint.totals(safety)), shortfall, shortfall > constraint.tolerance + _UNDERFLOW
         )
-        return exact, jnp.full_like(exact, UNSAFE_TOLERANCE * self.horizon)
 
-    @property
-    def limit(self) -> Array:
-        """The threshold, or the budget of a problem with costs."""
-        return self.threshold if self.budget is None else self.budget
-
-    def with_limit(self, limit: Array) -> Self:
+    def with_limit(self, limit: Any) -> Self:
         """Set the limit and recompute the slack, which is negative if the safe policy fails it."""
-        limit = jnp.broadcast_to(jnp.asarray(limit, self.threshold.dtype), self.threshold.shape)
-        if self.budget is None:
-            changed = self.replace(threshold=limit)
-        else:
-            changed = self.replace(budget=limit, threshold=self.horizon - limit / self.units.cost_scale)
-        shortfall, rounding = changed.shortfall(changed.evaluate(self.safe_policy))
-        return changed.replace(slack=jnp.where(shortfall > rounding / 2, -shortfall, jnp.maximum(-shortfall, 0)))
+        changed = self.replace(constraint=self.constraint.at_limit(tables.new_limit(limit, self.constraint.shape)))
+        # Half the tolerance, so that a policy accepted here is never judged unsafe by sums in another order.
+        shortfall, rounding = changed.score(self.safe_policy).shortfall, changed.constraint.tolerance / 2
+        return changed.replace(slack=jnp.where(shortfall > rounding, -shortfall, jnp.maximum(-shortfall, 0)))
 
-    def with_noise(self, noise: Array) -> Self:
-        return self.replace(noise=noise)
+    def with_noise(self, noise: Any) -> Self:
+        return self.replace(noise=jnp.asarray(checks.number("noise", noise), float))
 
     def rollout(self, policy: Array, key: Array, episode: Array) -> Trajectory:
         """Play one episode. Its randomness depends only on the raw key and the episode's number."""
@@ -153,7 +128,7 @@ class CMDP(Frozen):
         if first.ndim:
             first = random.categorical(first, random.uniforms(key, episode, (), stream=1))
         observed = self.utility if self.step_limit is None else 1 - self.cost
-        observed = jnp.moveaxis(observed, 0, -1) if self.threshold.ndim else observed
+        observed = jnp.moveaxis(observed, 0, -1) if self.constraint.shape else observed
 
         def advance(step: Step, state: Array) -> tuple[Array, tuple[Array, ...]]:
             action_draw, state_draw = step.during(draws)

@@ -10,16 +10,19 @@ from jax import Array
 from jax.tree_util import Partial
 from jaxtyping import Float
 
-from lcmdp_jax.core import checks, random
+from lcmdp_jax.core import checks, memory, random
 from lcmdp_jax.core.horizon import Step, forward
 from lcmdp_jax.core.products import inner
-from lcmdp_jax.core.pytree import Frozen, static
+from lcmdp_jax.core.pytree import Frozen, is_concrete, static
 from lcmdp_jax.problems import tables
-from lcmdp_jax.problems.cmdp import UNSAFE_TOLERANCE
-from lcmdp_jax.problems.records import Trajectory, Value
+from lcmdp_jax.problems.constraint import Constraint
+from lcmdp_jax.problems.evidence import mean_is_below
+from lcmdp_jax.problems.priors import BOUNDED_NOISE, checked_ridge
+from lcmdp_jax.problems.records import Score, Trajectory, Value
 
 _START_MISS = math.log(1e6)  # the sampled start misleads a certificate with probability about exp(-this)
-_ERRORS_FOR_UNSAFE = 5.5  # a two-sided normal tail of 4e-8, so long sweeps raise no false alarm
+_PROBES = 64  # episodes of each policy, along which the functions are checked
+_BYTES_PER_NUMBER = 24  # with the copies that sampling makes
 
 
 def as_pytree(function: Callable[..., Any]) -> Any:
@@ -35,6 +38,15 @@ class Rows(NamedTuple):
     utility: Float[Array, "*M S A"]
 
 
+class Played(NamedTuple):
+    """What each step of an episode saw and did."""
+
+    states: Any
+    actions: Array
+    probabilities: Array
+    rows: Rows
+
+
 class FunctionTask(Frozen):
     """A `Task` whose tables are functions of a state, which may be any pytree of arrays.
 
@@ -46,6 +58,8 @@ class FunctionTask(Frozen):
         utility: `(step, state) -> [A]` in [0, 1], or `[M, A]` with M constraints.
         safe_policy: `(step, state) -> [A]`, probabilities.
         initial_state: A state, or a sampler `(key) -> state`.
+        noise: As in `Task`.
+        ridge: As in `Task`. The default rests on the features at the start.
         start_samples: How many draws of a sampled start the learner averages over.
     """
 
@@ -56,8 +70,8 @@ class FunctionTask(Frozen):
     initial_state: Any
     threshold: Any
     slack: Any
-    noise: Any = 0.0
-    ridge: Any = 1.0
+    noise: Any = BOUNDED_NOISE
+    ridge: Any = None
     horizon: int = static()
     start_samples: int = static(default=2048)
 
@@ -73,9 +87,8 @@ class FunctionTask(Frozen):
         threshold, start = tables.limit("threshold", self.threshold), self.initial_state
         numbers = {
             "threshold": threshold,
-            "slack": tables.slack(self.slack, threshold),
-            "noise": checks.setting("noise", self.noise),
-            "ridge": checks.setting("ridge", self.ridge, positive=True),
+            "slack": tables.slack(self.slack, threshold.shape),
+            "noise": checks.number("noise", self.noise),
         }
         self.__dict__.update(
             jax.tree.map(jnp.asarray, numbers) | {name: as_pytree(function) for name, function in functions.items()},
@@ -84,6 +97,10 @@ class FunctionTask(Frozen):
             start_samples=checks.count("start_samples", self.start_samples, least=2),
         )
         self._check_shapes()
+        what = f"{self.start_samples:,} start_samples and horizon {self.horizon:,}"
+        memory.require((self.start_samples + self.horizon * self.dim) * self.row_bytes, what, "lower one of them")
+        features = jax.vmap(self.features)(self.start_states())
+        self.__dict__["ridge"] = checked_ridge(self.ridge, features, seen="start")
 
     def _check_shapes(self) -> None:
         def outputs(state: Any, step: Array) -> dict[str, Array]:
@@ -114,6 +131,18 @@ class FunctionTask(Frozen):
     @property
     def dim(self) -> int:
         return jax.eval_shape(lambda: self.features(self.draw_start(jax.random.key(0)))).shape[1]
+
+    @property
+    def row_bytes(self) -> int:
+        """About how much memory it takes to evaluate the functions at one state."""
+        return _BYTES_PER_NUMBER * self.actions * (self.dim + 2 + self.threshold.size)
+
+    @property
+    def constraint(self) -> Constraint:
+        one = jnp.ones_like(self.threshold)
+        return Constraint(
+            payoff=None, limit=self.threshold, unit=one, origin=0 * one, kind="threshold", horizon=self.horizon
+        )
 
     def rows(self, step: int | Array, states: Any) -> Rows:
         """Evaluate the functions at a stack of states."""
@@ -176,36 +205,63 @@ class FunctionCMDP(Frozen):
     def slack(self) -> Array:
         return self.task.slack
 
-    def with_limit(self, limit: Array) -> Self:
+    @property
+    def constraint(self) -> Constraint:
+        return self.task.constraint
+
+    @property
+    def sampling_bytes(self) -> int:
+        """About how much memory one estimate of a policy's value takes."""
+        return max(self.rollouts, 2 * _PROBES) * self.horizon * self.task.row_bytes
+
+    def with_limit(self, limit: Any) -> Self:
         """Set the threshold. The slack follows; the optimum is no longer known."""
+        limit = tables.new_limit(limit, self.threshold.shape)
         limit = jnp.broadcast_to(jnp.asarray(limit, self.threshold.dtype), self.threshold.shape)
         task = self.task.replace(threshold=limit, slack=self.slack + self.threshold - limit)
         optimum = jnp.where((limit == self.threshold).all(), self.optimal_value, jnp.nan)
         return self.replace(task=task, optimal_value=optimum)
 
-    def with_noise(self, noise: Array) -> Self:
-        return self.replace(task=self.task.replace(noise=noise))
+    def with_noise(self, noise: Any) -> Self:
+        return self.replace(task=self.task.replace(noise=jnp.asarray(checks.number("noise", noise), float)))
 
     @jax.jit
-    def probe(self) -> Any:
-        """Return what the functions give along some fixed episodes of the safe and the uniform policy."""
-        keys = jax.random.split(jax.random.key(0), 64)
-        policies = (self.task.safe_policy, self.task.uniform_policy())
-        return [jax.vmap(self._play, (None, 0))(policy, keys) for policy in policies]
+    def probe_episodes(self) -> list[tuple[Any, Played]]:
+        """Return some fixed episodes of the safe policy, and as many of the uniform one, with their last states."""
+        return [self.sample(policy) for policy in (self.task.safe_policy, self.task.uniform_policy())]
 
-    def _play(self, policy: Any, key: Array) -> tuple[Any, tuple[Any, Array, Array, Rows]]:
-        """Return the last state, and each step's state, action, action probabilities and rows."""
+    def probe(self) -> Played:
+        """Return the steps of all the `probe_episodes`."""
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), *(steps for _, steps in self.probe_episodes()))
+
+    @jax.jit
+    def sample(self, policy: Any) -> tuple[Any, Played]:
+        return jax.vmap(self._play, (None, 0))(policy, jax.random.split(jax.random.key(0), _PROBES))
+
+    def check_policy(self, name: str, policy: Any) -> None:
+        """Raise unless a policy gives a distribution over the actions wherever a few of its episodes visit."""
+        if is_concrete(probabilities := self.sample(policy)[1].probabilities):
+            label = f"{name} in sampled episodes"
+            checks.distributions(label, checks.real_array(label, probabilities))
+
+    def _play(self, policy: Any, key: Array) -> tuple[Any, Played]:
+        """Return the last state, and the steps before it."""
         start_key, step_keys, action_key = jax.random.split(key, 3)
         draws = jax.random.uniform(action_key, (self.horizon,), jnp.float32)
 
-        def advance(step: Step, state: Any) -> tuple[Any, tuple[Any, Array, Array, Rows]]:
+        def advance(step: Step, state: Any) -> tuple[Any, Played]:
             index = jnp.int32(step.number)
             probabilities = jnp.asarray(policy(index, state), float)
+            if probabilities.shape != (self.task.actions,):
+                raise ValueError(
+                    f"policy returns shape {probabilities.shape}, but must return ({self.task.actions},): "
+                    "a probability for each action"
+                )
             action = random.categorical(probabilities, step.during(draws))
             arrived = self.next_state(jax.random.fold_in(step_keys, index), index, state, action)
             arrived = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), arrived, state)
             rows = self.task.rows(index, jax.tree.map(lambda leaf: leaf[None], state))
-            return arrived, (state, action, probabilities, rows)
+            return arrived, Played(state, action, probabilities, rows)
 
         return forward(advance, self.horizon, jax.tree.map(jnp.asarray, self.task.draw_start(start_key)))
 
@@ -216,23 +272,28 @@ class FunctionCMDP(Frozen):
         states = jax.tree.map(lambda visited, end: jnp.concatenate([visited, end[None]]), states, last)
         return Trajectory(states, actions, rewards, utilities).observed(self.task.noise, key, episode)
 
-    def evaluate(self, policy: Any, key: Array, episode: Array) -> Value:
-        """Estimate a policy's value from fresh rollouts. Averaging over the action at each step lowers the variance."""
+    def score(self, policy: Any, key: Array, episode: Array) -> Score:
+        """Estimate a policy's value from fresh rollouts. It is NaN if they meet a row that is no distribution."""
 
-        def totals(key: Array) -> list[Array]:
-            _, (_, _, probabilities, rows) = self._play(policy, key)
-            return [jax.vmap(inner)(payoff, probabilities).sum(0)[..., 0] for payoff in (rows.reward, rows.utility)]
+        def payoffs(key: Array) -> list[Array]:
+            # Averaging over the action at each step lowers the variance.
+            _, (_, _, chances, rows) = self._play(policy, key)
+            valid = (chances >= -checks.RANGE_TOLERANCE).all(-1) & (
+                abs(chances.sum(-1) - 1) <= checks.ROW_SUM_TOLERANCE
+            )
+            chances = jnp.where(valid[:, None], chances, jnp.nan)
+            return [jax.vmap(inner)(payoff, chances)[..., 0] for payoff in (rows.reward, rows.utility)]
 
-        reward, utility = jax.vmap(totals)(jax.random.split(_episode_key(key, episode, 1), self.rollouts))
+        rewards, utilities = jax.vmap(payoffs)(jax.random.split(_episode_key(key, episode, 1), self.rollouts))
+        reward, utility = rewards.sum(1), utilities.sum(1)
         errors = (total.std(0, ddof=1) / math.sqrt(self.rollouts) for total in (reward, utility))
-        return Value(reward.mean(0), utility.mean(0), None, *errors)
-
-    def shortfall(self, value: Value) -> tuple[Array, Array]:
-        assert value.utility_error is not None
-        return (
-            self.threshold - value.utility,
-            _ERRORS_FOR_UNSAFE * value.utility_error + UNSAFE_TOLERANCE * self.horizon,
+        value = Value(reward.mean(0), utility.mean(0), None, *errors)
+        # From a fixed start, the first step's utility is the same in every rollout.
+        ceiling = (
+            self.horizon - 1 + (jnp.ones_like(value.utility) if callable(self.task.initial_state) else utilities[0, 0])
         )
+        unsafe = mean_is_below(utility, self.threshold - self.constraint.tolerance, ceiling)
+        return Score(value, self.threshold - value.utility, unsafe)
 
     def step_violations(self, trajectory: Trajectory) -> None:
         return None

@@ -32,6 +32,7 @@ class Decision(NamedTuple):
     multiplier: ArrayLike = math.nan  # a scalar, or [M]
     used_safe_policy: ArrayLike = False
     certified_utility: ArrayLike = math.nan  # the learner's own figure for the utility of `policy`
+    certified_cost: ArrayLike = math.nan  # the same for its cost, under a budget
 
 
 class Value(NamedTuple):
@@ -43,3 +44,11 @@ class Value(NamedTuple):
     reward_error: Array | None = None  # standard errors, where the values are Monte Carlo estimates
     utility_error: Array | None = None
     budget: Array | None = None
+
+
+class Score(NamedTuple):
+    """A policy's value, and the verdict on its safety."""
+
+    value: Value
+    shortfall: Array  # by how much it misses each limit, in the limit's units
+    unsafe: Array  # for each limit, whether that is more than rounding or sampling explains

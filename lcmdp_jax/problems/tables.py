@@ -1,12 +1,36 @@
 """Reading the tables that tasks and problems share, in any of the forms that users give."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from lcmdp_jax.core import checks
+from lcmdp_jax.core import checks, memory
 from lcmdp_jax.core.pytree import is_concrete
+from lcmdp_jax.problems.constraint import Kind
+
+_BYTES_PER_ENTRY = 32  # of each table, with the copies that building and solving a problem make
+
+
+def constraint_kind(utility: Any, cost: Any, limits: dict[Kind, Any], may_be_unknown: bool = False) -> Kind:
+    """Return the kind of constraint that a constructor's arguments state."""
+    payoffs = [name for name, table in (("utility", utility), ("cost", cost)) if table is not None]
+    kinds = [kind for kind, limit in limits.items() if limit is not None]
+    matching = ["utility" if kinds == ["threshold"] else "cost"]
+    if len(kinds) != 1 or (payoffs != matching and (payoffs or not may_be_unknown)):
+        raise ValueError(
+            f"the constraint was given as {' and '.join([*payoffs, *kinds]) or 'nothing'}; "
+            "pass utility= with threshold=, cost= with budget=, or cost= with step_limit="
+        )
+    return kinds[0]
+
+
+def refuse_if_too_large(shape: tuple[int, ...], constraints: int = 1, other_entries: int = 0) -> None:
+    """Raise if a problem's tables `[H, S, A]`, and those of its kernel, cannot be held."""
+    size = _BYTES_PER_ENTRY * (2 + constraints) * math.prod(shape) + 8 * other_entries
+    what = "a problem with horizon {:,}, {:,} states and {:,} actions".format(*shape)
+    memory.require(size, what, "use a shorter horizon or fewer states")
 
 
 def find_horizon(horizon: Any, **tables: tuple[Any, int]) -> int:
@@ -38,6 +62,14 @@ def payoff(name: str, table: Any, shape: tuple[int, ...], constraints: tuple[int
     return per_step(name, checks.within_unit_interval(name, table), shape, constraints)
 
 
+def constrained_payoff(kind: Kind, table: Any, shape: tuple[int, ...], constraints: tuple[int, ...]) -> Any:
+    """Check a utility or a cost. A cost with a budget keeps its own units."""
+    if kind != "budget":
+        return payoff("utility" if kind == "threshold" else "cost", table, shape, constraints)
+    per_step("cost", table, shape, constraints)
+    return per_step("cost", checks.non_negative("cost", table), shape, constraints)
+
+
 def policy(name: str, table: Any, shape: tuple[int, ...]) -> Any:
     per_step(name, table, shape)
     return per_step(name, checks.distributions(name, table), shape)
@@ -46,17 +78,27 @@ def policy(name: str, table: Any, shape: tuple[int, ...]) -> Any:
 def limit(name: str, value: Any) -> Any:
     """Check a threshold, budget or slack: a number, or one for each constraint."""
     array = checks.real_array(name, value)
+    if name == "step_limit" and array.ndim:
+        raise ValueError(f"step_limit has shape {array.shape}; give one number")
     if array.ndim > 1 or array.size == 0:
         raise ValueError(f"{name} has shape {array.shape}; give a number, or one number for each constraint")
     return array
 
 
-def slack(value: Any, threshold: Any) -> Any:
-    """Check a slack, and give it the shape of the threshold."""
+def new_limit(value: Any, shape: tuple[int, ...]) -> Any:
+    """Check a limit that replaces one of this shape."""
+    array = limit("limit", value)
+    if array.shape not in ((), shape):
+        raise ValueError(f"limit has shape {array.shape}, but needs {shape}, or one number")
+    return array
+
+
+def slack(value: Any, shape: tuple[int, ...]) -> Any:
+    """Check a slack, and give it the shape of the limit."""
     array = limit("slack", value)
-    if array.shape not in ((), threshold.shape):
-        raise ValueError(f"slack has shape {array.shape}, but threshold has {threshold.shape}; make them agree")
-    return checks.setting("slack", array) + 0 * threshold
+    if array.shape not in ((), shape):
+        raise ValueError(f"slack has shape {array.shape}, but the limit has {shape}; make them agree")
+    return checks.setting("slack", array) + np.zeros(shape)
 
 
 def start(value: Any, states: int) -> Any:

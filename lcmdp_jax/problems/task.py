@@ -12,65 +12,88 @@ from lcmdp_jax.core.numerics import indicator, pick
 from lcmdp_jax.core.products import inner
 from lcmdp_jax.core.pytree import Frozen, static
 from lcmdp_jax.problems import tables
+from lcmdp_jax.problems.constraint import Constrained, Constraint, Kind
+from lcmdp_jax.problems.priors import BOUNDED_NOISE, checked_ridge
 
 
-class Task(Frozen):
+class Task(Frozen, Constrained):
     """Everything about a problem except its transitions. Build one to drive a real system by the manual loop.
 
-    Attributes:
+    State the constraint as in `tabular_cmdp`. Leave out `reward`, and `utility` or `cost`, for a learner that
+    estimates them; they are then taken to lie in [0, 1].
+
+    Args:
         features: `[S, A, d]`, or None for a table (one-hot features).
-        reward: `[H, S, A]` in [0, 1]. None if it is unknown, for learners that estimate it.
-        utility: `[H, S, A]` in [0, 1], or `[M, H, S, A]` with M constraints. None if it is unknown.
-        threshold: The least expected total utility of a safe policy; `[M]` with M constraints.
+        reward: `[H, S, A]` in [0, 1].
         initial_state: An index, or a distribution `[S]`.
-        safe_policy: `[H, S, A]`, a policy whose utility is at least `threshold + slack`.
-        slack: By how much the safe policy is known to exceed the threshold.
-        noise: The standard deviation of the noise on observed rewards and utilities.
-        ridge: The regulariser. Certificates assume `|mu_h V|^2 <= d / ridge` whenever `|V| <= 1`.
-        step_limit: If set, the constraint is that every action taken costs at most this.
+        safe_policy: `[H, S, A]`, a policy that is known to meet the limit.
+        slack: By how much it is known to, in the limit's units.
+        noise: The standard deviation of the noise on observed rewards and utilities. The default covers any
+            observations in [0, 1].
+        ridge: The regulariser. Certificates need `|mu_h V|^2 <= d / ridge` whenever `|V| <= 1`. The default meets that
+            for every `mu` that the features allow.
         horizon: Needed only if no array has a step axis.
-        start_only: Lets planners evaluate the first step at the start state alone. The simulator sets it.
     """
 
-    features: Any = None
-    reward: Any = None
-    utility: Any = None
-    threshold: Any
-    initial_state: Any = 0
+    features: Any
+    reward: Any
+    constraint: Constraint
+    initial_state: Any
     safe_policy: Any
     slack: Any
-    noise: Any = 0.0
-    ridge: Any = 1.0
-    step_limit: Any = None
-    horizon: int = static(default=None)
-    start_only: bool = static(default=False)
+    noise: Any
+    ridge: Any
+    horizon: int = static()
+    start_only: bool = static()  # lets planners evaluate the first step at the start alone; the simulator sets it
 
     is_listed = True
 
-    def __post_init__(self) -> None:
-        given = {name: getattr(self, name) for name in ("features", "reward", "utility", "safe_policy")}
-        features, reward, utility, safe = (x if x is None else checks.real_array(name, x) for name, x in given.items())
-        threshold = tables.limit("threshold", self.threshold)
+    def __init__(
+        self,
+        *,
+        features: Any = None,
+        reward: Any = None,
+        utility: Any = None,
+        threshold: Any = None,
+        cost: Any = None,
+        budget: Any = None,
+        step_limit: Any = None,
+        initial_state: Any = 0,
+        safe_policy: Any,
+        slack: Any,
+        noise: Any = BOUNDED_NOISE,
+        ridge: Any = None,
+        horizon: int | None = None,
+    ) -> None:
+        if step_limit is not None:  # it replaces any limit on the total
+            utility = threshold = None
+        limits: dict[Kind, Any] = {"threshold": threshold, "budget": budget, "step_limit": step_limit}
+        kind = tables.constraint_kind(utility, cost, limits, may_be_unknown=True)
+        limit = tables.limit(kind, limits[kind])
+        given = {"features": features, "reward": reward, "utility": utility, "cost": cost, "safe_policy": safe_policy}
+        features, reward, utility, cost, safe = (x if x is None else checks.real_array(n, x) for n, x in given.items())
         if safe is None or safe.ndim not in (2, 3):
             raise ValueError("safe_policy must have shape (H, S, A), or (S, A) if stationary")
-        stepped = utility if utility is not None and utility.ndim > threshold.ndim + 2 else None
-        horizon = tables.find_horizon(self.horizon, safe_policy=(safe, -3), reward=(reward, -3), utility=(stepped, -3))
+        name, payoff = ("utility", utility) if kind == "threshold" else ("cost", cost)
+        stepped = {name: (payoff if payoff is not None and payoff.ndim > limit.ndim + 2 else None, -3)}
+        horizon = tables.find_horizon(horizon, safe_policy=(safe, -3), reward=(reward, -3), **stepped)
         shape = (horizon, *safe.shape[-2:])
+        tables.refuse_if_too_large(shape, limit.size)
         if features is not None and (features.ndim != 3 or features.shape[:2] != shape[1:]):
             raise ValueError(f"features has shape {features.shape}, but needs ({shape[1]}, {shape[2]}, d)")
+        features = None if features is None or tables.is_one_hot(features) else features
+        payoff = None if payoff is None else tables.constrained_payoff(kind, payoff, shape, limit.shape)
         fields = {
-            "features": None if features is None or tables.is_one_hot(features) else features,
+            "features": features,
             "reward": None if reward is None else tables.payoff("reward", reward, shape),
-            "utility": None if utility is None else tables.payoff("utility", utility, shape, threshold.shape),
-            "threshold": threshold,
-            "initial_state": tables.start(self.initial_state, shape[1]),
+            "constraint": Constraint.of(kind, payoff, limit, horizon),
+            "initial_state": tables.start(initial_state, shape[1]),
             "safe_policy": tables.policy("safe_policy", safe, shape),
-            "slack": tables.slack(self.slack, threshold),
-            "noise": checks.setting("noise", self.noise),
-            "ridge": checks.setting("ridge", self.ridge, positive=True),
-            "step_limit": checks.setting("step_limit", self.step_limit),
+            "slack": tables.slack(slack, limit.shape),
+            "noise": checks.number("noise", noise),
+            "ridge": checked_ridge(ridge, features),
         }
-        self.__dict__.update(jax.tree.map(jnp.asarray, fields), horizon=horizon)
+        self.__dict__.update(jax.tree.map(jnp.asarray, fields), horizon=horizon, start_only=False)
 
     @property
     def states(self) -> int:

@@ -26,7 +26,7 @@ def checked_trajectory(task: Any, trajectory: Trajectory) -> Trajectory:
         _check_shape("trajectory.rewards", rewards, (task.horizon,))
     if utilities is not None:
         utilities = checks.real_array("trajectory.utilities", utilities)
-        _check_shape("trajectory.utilities", utilities, (*task.threshold.shape, task.horizon))
+        _check_shape("trajectory.utilities", utilities, (*task.constraint.shape, task.horizon))
     return Trajectory(states, actions, rewards, utilities)
 
 

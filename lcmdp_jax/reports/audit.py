@@ -21,7 +21,7 @@ def audit(
 ) -> pd.DataFrame:
     """Return a row for each family, with the share of unsafe runs and its exact 95% upper bound.
 
-    `worst_shortfall` is the most by which any episode's utility fell below the threshold, so it is negative if all were
+    `worst_shortfall` is the most by which any episode missed its limit, so it is negative if all were
     safe. `sweep(algorithm, family, seeds=[worst_seed], episodes=episodes)` replays that run. `idle_runs` never left the
     safe policy, and so say nothing about the certificate.
 

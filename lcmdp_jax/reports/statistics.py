@@ -1,4 +1,4 @@
-"""Summaries over runs. Seeds and problems are pooled; failed runs are left out of means, and counted."""
+"""Summaries over runs. Failed runs are left out of means, and counted."""
 
 from typing import Any
 
@@ -7,21 +7,52 @@ import pandas as pd
 import xarray as xr
 from scipy import special
 
+from lcmdp_jax.simulation import History
+
 CONFIDENCE = 0.95
+_ONCE_A_RUN = ("optimal_value", "failed", "final_policy")
 
 
 def run_dims(data: xr.Dataset | xr.DataArray) -> list[str]:
     return [dim for dim in ("problem", "seed") if dim in data.dims]
 
 
+def replicates(data: xr.Dataset | xr.DataArray) -> tuple[int, str]:
+    """Return how many independent units an interval rests on, and their name.
+
+    The seeds of one problem say nothing about another, so with several problems each one's mean is a unit.
+    """
+    problems = data.sizes.get("problem", 1)
+    return (problems, "problems") if problems > 1 else (data.sizes.get("seed", 1), "seeds")
+
+
 def mean_interval(values: xr.DataArray) -> tuple[xr.DataArray, xr.DataArray]:
-    """Return the mean over runs, and the half-width of its Student t confidence interval, which one run leaves NaN."""
-    runs, values = run_dims(values), values.astype(float)
-    count = values.notnull().sum(runs)
-    mean = values.sum(runs) / count.where(count > 0)
+    """Return the mean over the `replicates`, and the half-width of its Student t interval, which one leaves NaN."""
+    values = values.astype(float)
+    if replicates(values)[1] == "problems" and "seed" in values.dims:
+        values = _mean(values, ["seed"])
+    units = run_dims(values)
+    mean, count = _mean(values, units), values.notnull().sum(units)
     freedom = (count - 1).where(count > 1)
-    error = (((values - mean) ** 2).sum(runs) / freedom / count) ** 0.5
+    error = (((values - mean) ** 2).sum(units) / freedom / count) ** 0.5
     return mean, error * special.stdtrit(freedom, (1 + CONFIDENCE) / 2)
+
+
+def _mean(values: xr.DataArray, dims: list[str]) -> xr.DataArray:
+    count = values.notnull().sum(dims)
+    return values.sum(dims) / count.where(count > 0)
+
+
+def with_episodes(data: xr.Dataset) -> xr.Dataset:
+    """Return a slice of some results with its episodes on an axis and in order, even if it has only one."""
+    if empty := [dim for dim, size in data.sizes.items() if not size]:
+        raise ValueError(f"the data has no {empty[0]} left; select at least one")
+    if "episode" in data.dims:
+        return data if data.indexes["episode"].is_monotonic_increasing else data.sortby("episode")
+    over_time = [name for name in data if name in History._fields and name not in _ONCE_A_RUN]
+    episode = [data.episode.item() if "episode" in data.coords else np.nan]
+    data = data.drop_vars("episode", errors="ignore")
+    return data.assign({name: data[name].expand_dims(episode=episode, axis=-1) for name in over_time})
 
 
 def share_upper_bound(events: Any, trials: Any) -> Any:
@@ -31,7 +62,7 @@ def share_upper_bound(events: Any, trials: Any) -> Any:
 
 def growth_exponent(curve: xr.DataArray, since: float | None = None) -> xr.DataArray:
     """Fit `curve ~ episode^exponent` from episode `since` on, by default over the last decade. NaN unless positive."""
-    tail = curve.sel(episode=slice(float(curve.episode[-1]) / 10 if since is None else since, None))
+    tail = curve.isel(episode=~(curve.episode < (float(curve.episode[-1]) / 10 if since is None else since)))
     x = np.log(tail.episode.astype(float))
     x -= x.mean()
     return (x * np.log(tail.where(tail > 0))).sum("episode", skipna=False) / ((x * x).sum() or np.nan)
@@ -40,23 +71,25 @@ def growth_exponent(curve: xr.DataArray, since: float | None = None) -> xr.DataA
 def summary(data: xr.Dataset) -> pd.DataFrame:
     """Return a row for each algorithm and grid point.
 
-    It gives the mean final regret with its 95% confidence interval, the exponent of its growth over the last decade,
-    and the share of runs with an unsafe episode, with its exact 95% upper bound.
+    It gives the mean regret, strong regret and violation at the last episode, each with its 95% confidence interval.
+    With several problems, each problem's mean is one observation, and `interval_over` says so. It also gives the
+    exponent of the regret's growth over the last decade, and the share of runs with an unsafe episode, with its exact
+    95% upper bound for these problems. `data` may be any slice of a sweep's results.
     """
+    data = with_episodes(data)
     runs, final = run_dims(data), data.isel(episode=-1, drop=True)
-    curve, half_width = mean_interval(data.regret)
-    regret, half_width = curve.isel(episode=-1, drop=True), half_width.isel(episode=-1, drop=True)
-    unsafe = final.unsafe_episodes > 0
-    judged, unsafe_runs = (unsafe | ~final.failed).sum(runs), unsafe.sum(runs)
-    columns = {
-        "runs": xr.ones_like(final.failed, int).sum(runs),
-        "failed": final.failed.sum(runs),
-        "regret": regret,
-        "regret_low": regret - half_width,
-        "regret_high": regret + half_width,
-        "exponent": growth_exponent(curve),
-        "violation": mean_interval(total_over_constraints(final.violation))[0],
-        "safe_deployments": mean_interval(final.safe_deployments.where(~final.failed))[0],
+    # Masking with `where` turns the flags into numbers, and leaves NaN for the runs that it drops.
+    kept, failed, unsafe = final.failed.notnull(), final.failed == 1, final.unsafe_episodes > 0
+    judged, unsafe_runs = (unsafe | (kept & ~failed)).sum(runs), unsafe.sum(runs)
+    columns: dict[str, Any] = {"runs": kept.sum(runs), "failed": failed.sum(runs)}
+    for name in ("regret", "strong_regret", "violation"):
+        mean, half_width = mean_interval(total_over_constraints(final[name]))
+        low = mean - half_width if name == "regret" else (mean - half_width).clip(0)
+        columns |= {name: mean, f"{name}_low": low, f"{name}_high": mean + half_width}
+    columns |= {
+        "interval_over": replicates(data)[1],
+        "exponent": growth_exponent(mean_interval(data.regret)[0]),
+        "safe_deployments": mean_interval(final.safe_deployments.where(~failed))[0],
         "unsafe_runs": unsafe_runs,
         "unsafe_share": unsafe_runs / judged.where(judged > 0),
         "unsafe_upper_bound": share_upper_bound(unsafe_runs, judged),

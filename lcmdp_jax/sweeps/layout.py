@@ -10,6 +10,7 @@ import numpy as np
 from lcmdp_jax.core.tiles import size_in_bytes, tile_width
 from lcmdp_jax.simulation import Setup, run_bytes
 from lcmdp_jax.sweeps.request import Request
+from lcmdp_jax.sweeps.sources import Instance, Listed, check_drawn
 
 _WORTHWHILE_PADDING = 1.4  # sharing a problem is faster by about this much
 
@@ -57,9 +58,21 @@ def plan_batch(request: Request, seeds: Sequence[int], workers: int) -> Batch:
 def _groups(request: Request) -> list[list[int]]:
     """Group the grid's cells by the settings of the problem."""
     groups: dict[tuple[float, ...], list[int]] = {}
-    for index, cell in enumerate(request.cells()):
+    for index, cell in enumerate(request.cells):
         groups.setdefault(tuple(request.problem_settings(cell).values()), []).append(index)
     return list(groups.values())
+
+
+def instances_of(request: Request, tile: Tile) -> Instance:
+    """Return the problem that a tile's runs share, or a stack of their own."""
+    source = request.source
+    if tile.shared and isinstance(source, Listed):
+        return source.shared(int(tile.problems[0]), request.problem_settings(request.cells[tile.cells[0]]))
+    settings = [request.problem_settings(request.cells[cell]) for cell in tile.cells]
+    instances = source.stacked(tile.problems.tolist(), settings, tile.seeds)
+    if source.per_seed:
+        check_drawn(instances.problem, tile.seeds, request.algorithms.values())
+    return instances
 
 
 def tiles_of(request: Request, batch: Batch, label: str) -> Iterator[Tile]:

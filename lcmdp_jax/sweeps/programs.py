@@ -29,8 +29,11 @@ def _begin(setup: Setup, seed: Array, index: Array) -> tuple[Algorithm, Array, R
 
 
 @functools.cache
-def programs(shared: bool, devices: tuple[Any, ...]) -> Programs:
-    """Return the programs for tiles that share one problem, or whose runs each have their own."""
+def programs(shared: bool, devices: tuple[Any, ...], version: str | None) -> Programs:
+    """Return the programs for tiles that share one problem, or whose runs each have their own.
+
+    JAX does not notice an edit to a variable that a user's code reads, so each `version` of that code is traced anew.
+    """
     setup_axes = Setup(0, None, None) if shared else 0  # type: ignore[arg-type]
 
     def on_devices(function: Callable[..., Any]) -> Callable[..., Any]:

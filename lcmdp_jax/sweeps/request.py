@@ -1,9 +1,10 @@
 """The arguments of a sweep, checked and put into one form."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -31,6 +32,22 @@ class Request:
         """The runs of one algorithm."""
         return (*map(len, self.grid.values()), self.source.count, len(self.seeds))
 
+    def with_seeds(self, seeds: Sequence[int]) -> Self:
+        return dataclasses.replace(self, seeds=seeds)
+
+    def with_source(self, source: Source) -> Self:
+        return dataclasses.replace(self, source=source)
+
+    def for_episodes(self, planned: int) -> Self:
+        """Fill in each algorithm's `planned_episodes`, and refuse to go past it."""
+        task = self.source.samples[0].task
+        algorithms = {
+            name: algorithm.for_episodes(task, planned).for_episodes(task, self.episodes)
+            for name, algorithm in self.algorithms.items()
+        }
+        return dataclasses.replace(self, algorithms=algorithms)
+
+    @functools.cached_property
     def cells(self) -> list[dict[str, float]]:
         return [dict(zip(self.grid, values, strict=True)) for values in itertools.product(*self.grid.values())]
 
@@ -45,19 +62,22 @@ class Request:
         return algorithm.with_settings(**changes) if changes else algorithm
 
 
-def read_request(algorithm: Any, cmdp: Any, seeds: Any, episodes: Any, grid: Any, policies: bool) -> Request:
+def read_request(algorithm: Any, cmdp: Any, seeds: Sequence[int], episodes: Any, grid: Any, policies: bool) -> Request:
     named = isinstance(algorithm, Mapping)
     if isinstance(algorithm, list) or (named and not algorithm):
         raise ValueError("algorithm must be one algorithm, or a dict that names each of several")
     given = algorithm if named else {type(algorithm).__name__: algorithm}
     algorithms = {str(name): as_algorithm(candidate) for name, candidate in given.items()}
+    if len(algorithms) < len(given):
+        label = next(name for name in given if not isinstance(name, str) and [*map(str, given)].count(str(name)) > 1)
+        raise ValueError(f"two algorithms are labelled {str(label)!r} once written as text; rename one")
     source = source_of(cmdp)
     valid = dict.fromkeys(name for each in algorithms.values() for name in each.numeric_settings())
     request = Request(
         algorithms=algorithms,
         named=named,
         source=source,
-        seeds=_read_seeds(seeds),
+        seeds=seeds,
         episodes=checks.count("episodes", episodes),
         grid=_read_grid(grid or {}, [*valid, *source.settings]),
         policies=policies,
@@ -72,7 +92,11 @@ def read_request(algorithm: Any, cmdp: Any, seeds: Any, episodes: Any, grid: Any
     return request
 
 
-def _read_seeds(seeds: Any) -> Sequence[int]:
+def read_seeds(seeds: Any) -> Sequence[int]:
+    if isinstance(seeds, range) and seeds:  # which may be far too long to list
+        for end in (seeds[0], seeds[-1]):
+            checks.count("a seed", end, least=0)
+        return seeds
     if np.ndim(seeds) == 0:
         return range(checks.count("seeds", seeds))
     array = checks.real_array("seeds", seeds)

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import psutil
 import xarray as xr
 from jax.experimental import multihost_utils
 
@@ -21,35 +20,14 @@ from lcmdp_jax.simulation import Setup
 from lcmdp_jax.sweeps.layout import Tile
 from lcmdp_jax.sweeps.request import Request
 
-_MEMORY_SHARE = 0.8
 _POLICY_DIMS = ("step", "state", "action")
-
-
-def refuse_if_too_large(request: Request, records: int) -> None:
-    """Raise before any work if the results cannot be held in memory."""
-    problem = request.source.samples[0]
-    if request.policies and not isinstance(problem, CMDP):
-        raise ValueError(
-            "policies=True stores tables; for a problem given by functions, use simulate(..., policies=True)"
-        )
-    runs = len(request.algorithms) * math.prod(request.shape)
-    numbers = (
-        records * (7 + 6 * problem.threshold.size) + 32 + (problem.task.safe_policy.size if request.policies else 0)
-    )
-    needed, room = runs * numbers * jax.numpy.zeros(()).itemsize, psutil.virtual_memory().available * _MEMORY_SHARE
-    if needed > room:
-        raise ValueError(
-            f"the results would take {needed / 1e9:,.1f} GB ({runs:,} runs with {records:,} records each), but "
-            f"{room / 1e9:,.1f} GB of memory is free for them; use fewer seeds or grid points, record fewer episodes "
-            "with record=, or leave out policies=True"
-        )
 
 
 class Results:
     """Arrays `[algorithm, run, ...]` that are filled in tile by tile, from any thread."""
 
     def __init__(self, request: Request, episodes: np.ndarray) -> None:
-        self.request, self.episodes, self.cells = request, episodes, request.cells()
+        self.request, self.episodes = request, episodes
         self._arrays: dict[str, np.ndarray] = {}
         self._dims: dict[str, tuple[str, ...]] = {}
         self._lock = threading.Lock()
@@ -58,9 +36,9 @@ class Results:
 
     def add(self, name: str, tile: Tile, records: dict[str, Any], setup: Setup, failed: Any, policies: Any) -> None:
         width, problem = len(tile.rows), setup.problem
-        limits = ("constraint",) * self.request.source.samples[0].threshold.ndim
+        limits = ("constraint",) * self.request.source.samples[0].slack.ndim
         columns = {key: (("episode", *limits)[: value.ndim - 1], value) for key, value in records.items()}
-        facts = {"threshold": problem.threshold, "budget": problem.budget, "slack": problem.slack}
+        facts = {"threshold": np.asarray(problem.threshold), "budget": problem.budget, "slack": problem.slack}
         for key, value in (facts | {"optimal_value": setup.optimal_value}).items():
             if value is not None and key not in self.request.grid:
                 value = np.broadcast_to(value, (width, *value.shape)) if tile.shared else value

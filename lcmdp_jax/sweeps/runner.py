@@ -16,12 +16,13 @@ import numpy as np
 from lcmdp_jax.algorithms.base import Algorithm
 from lcmdp_jax.core.pytree import in_float64
 from lcmdp_jax.simulation import Setup
-from lcmdp_jax.sweeps.layout import Tile
+from lcmdp_jax.sweeps.checkpoints import Checkpoint
+from lcmdp_jax.sweeps.layout import Tile, instances_of
 from lcmdp_jax.sweeps.programs import programs
 from lcmdp_jax.sweeps.request import Request
 from lcmdp_jax.sweeps.results import Results
-from lcmdp_jax.sweeps.sources import Instance, Listed, stack
-from lcmdp_jax.sweeps.store import Checkpoint, Store
+from lcmdp_jax.sweeps.sources import Instance, stack
+from lcmdp_jax.sweeps.store import Store
 
 _STOPS_PER_CHUNK = 32
 _CHUNK_SECONDS = 0.5
@@ -57,6 +58,7 @@ class _Job:
 
     tiles: Sequence[Tile]
     instances: Instance | None = None
+    digests: Sequence[str] = ()  # of each tile's problems, in a saved study
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
 
@@ -65,6 +67,7 @@ class Runner:
     request: Request
     results: Results
     store: Store | None
+    threads: int
     finished: collections.deque[int] = dataclasses.field(default_factory=collections.deque)  # episodes not yet reported
     halt: threading.Event = dataclasses.field(default_factory=threading.Event)
 
@@ -82,7 +85,7 @@ class Runner:
                 if not self.halt.is_set():
                     self._finish(name, job, paces[name])
 
-        with ThreadPoolExecutor(thread_count()) as pool:
+        with ThreadPoolExecutor(self.threads) as pool:
             try:
                 # Algorithms alternate, so that different ones compile at the same time.
                 pending = {pool.submit(work, job, name) for job in jobs for name in paces}
@@ -98,17 +101,20 @@ class Runner:
         """Take one job from where it was saved to the last episode."""
         devices, tiles = local_devices(), job.tiles
         filled = [*tiles, *[tiles[-1]] * (len(devices) - len(tiles))]
-        program = programs(tiles[0].shared, devices)
+        request, store = self.request, self.store
+        program = programs(tiles[0].shared, devices, store.code.get(name, {}).get("program") if store else None)
         with job.lock:
-            job.instances = job.instances or stack([self._instances(tile) for tile in filled])
+            if job.instances is None:
+                instances, job.digests = zip(*map(self._instances, filled), strict=True)
+                job.instances = stack(instances)
         setup = Setup(stack([self._algorithms(name, tile) for tile in filled]), *job.instances)
         algorithm, keys, run = program.begin(setup, *stack([(tile.seeds, tile.problems) for tile in filled]))
         setup = setup._replace(algorithm=algorithm)
         if len(devices) == 1:
             setup = jax.device_put(setup)
 
-        files = [f"{list(self.request.algorithms).index(name)}-{tile.name}" for tile in filled]
-        progress = [self.store.load(file) if self.store else Checkpoint() for file in files]
+        saved = list(zip(filled, job.digests, strict=True))
+        progress = [store.load(request, name, *each) if store else Checkpoint() for each in saved]
         if any(each.reached for each in progress):
             run = stack([each.state_like(_entry(run, index)) for index, each in enumerate(progress)])
         for tile, each in zip(tiles, progress, strict=False):
@@ -122,9 +128,9 @@ class Runner:
         while going:
             run = self._chunk(functools.partial(program.advance, setup, keys, run), tiles, progress, pace)
             going = unfinished() and not self.halt.is_set()
-            if self.store and ((begun := time.monotonic()) >= due or not going):
+            if store and ((begun := time.monotonic()) >= due or not going):
                 for index in range(len(tiles)):
-                    self.store.save(files[index], progress[index], _entry(run, index))
+                    store.save(request, name, *saved[index], progress[index], _entry(run, index))
                 due = time.monotonic() + max(_SAVE_SECONDS, (time.monotonic() - begun) / _SAVE_SHARE)
 
         if not unfinished():
@@ -155,15 +161,11 @@ class Runner:
 
     def _algorithms(self, name: str, tile: Tile) -> Algorithm:
         distinct, lanes = np.unique(tile.cells, return_inverse=True)
-        algorithms = stack([self.request.algorithm_at(name, self.results.cells[cell]) for cell in distinct])
+        algorithms = stack([self.request.algorithm_at(name, self.request.cells[cell]) for cell in distinct])
         return jax.tree.map(lambda leaf: leaf[lanes], algorithms)
 
-    def _instances(self, tile: Tile) -> Instance:
-        source, cells = self.request.source, self.results.cells
-        if tile.shared and isinstance(source, Listed):
-            return source.shared(int(tile.problems[0]), self.request.problem_settings(cells[tile.cells[0]]))
-        settings = [self.request.problem_settings(cells[cell]) for cell in tile.cells]
-        return source.stacked(tile.problems.tolist(), settings, tile.seeds)
+    def _instances(self, tile: Tile) -> tuple[Instance, str]:
+        return self.store.instances(self.request, tile) if self.store else (instances_of(self.request, tile), "")
 
 
 def _next_stops(wanted: np.ndarray, reached: int, episodes: int) -> np.ndarray:

@@ -2,35 +2,50 @@
 
 import contextlib
 import functools
-import hashlib
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lcmdp_jax.algorithms.base import Algorithm
 from lcmdp_jax.core.pytree import in_working_precision
 from lcmdp_jax.core.random import instance_key
+from lcmdp_jax.problems.assumptions import check_values
 from lcmdp_jax.problems.cmdp import CMDP
 from lcmdp_jax.simulation import Problem, check_problem, optimum_of
+from lcmdp_jax.sweeps.identity import program_digest
 
-Instance = tuple[Problem, Any]  # a problem and its optimal value
 Settings = dict[str, Any]
+
+
+class Instance(NamedTuple):
+    problem: Problem
+    optimal_value: Any
 
 
 def stack(trees: Sequence[Any]) -> Any:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
-def digest(problems: Sequence[Problem]) -> str:
-    """Return a fingerprint of some problems. One that is given by functions is known by what they do."""
-    running = hashlib.sha256()
-    for problem in problems:
-        for leaf in jax.tree.leaves((problem, None if isinstance(problem, CMDP) else problem.probe())):
-            running.update(repr(np.shape(leaf)).encode() + np.asarray(leaf).tobytes())
-    return running.hexdigest()[:32]
+def check_drawn(problems: Problem, seeds: np.ndarray, algorithms: Iterable[Algorithm]) -> None:
+    """Run the checks that tracing skipped on a stack of problems."""
+    checks = [each.check_assumptions for each in algorithms if getattr(each, "learns_payoffs", False)]
+    try:
+        check_values(problems)
+    except ValueError:
+        checks.insert(0, check_values)  # again for each, to name the seed
+    problems = jax.device_get(problems)
+    for lane, seed in enumerate(seeds if checks else ()):
+        problem = jax.tree.map(operator.itemgetter(lane), problems)
+        try:
+            for check in checks:
+                check(problem)
+        except ValueError as error:
+            raise ValueError(f"in the problem of seed {seed}, {error}") from error
 
 
 def _own_settings(problem: Problem) -> list[str]:
@@ -46,7 +61,7 @@ def _adjust(problem: Problem, settings: Settings) -> Instance:
             problem = problem.with_limit(settings[name])
     if "noise" in settings:
         problem = problem.with_noise(jnp.asarray(settings["noise"], float))
-    return problem, optimum_of(problem)
+    return Instance(problem, optimum_of(problem))
 
 
 _adjust_compiled = jax.jit(_adjust)
@@ -62,6 +77,7 @@ class Listed:
             raise ValueError("cmdp is an empty list; give at least one problem")
         for problem in problems:
             check_problem(problem)
+            check_values(problem)
         first = _outline(problems[0])
         for index, problem in enumerate(problems):
             if (outline := _outline(problem)) != first:
@@ -74,9 +90,13 @@ class Listed:
         self.settings = _own_settings(problems[0])
         self._instance = functools.lru_cache(maxsize=64)(lambda i, items: _adjust_compiled(problems[i], dict(items)))
 
-    def fingerprint(self) -> str:
-        """Return that by which a saved study knows this source."""
-        return digest(self.samples)
+    @property
+    def named(self) -> dict[str, Any]:
+        """The problems, under the name by which a message should call them."""
+        return {"cmdp": list(self.samples) if self.has_dimension else self.samples[0]}
+
+    def like(self, named: dict[str, Any]) -> "Listed":
+        return Listed(named["cmdp"] if self.has_dimension else [named["cmdp"]], self.has_dimension)
 
     def shared(self, index: int, settings: Settings) -> Instance:
         return self._instance(index, tuple(settings.items()))
@@ -94,21 +114,20 @@ class Drawn:
         # One call on the host runs the input checks that tracing skips.
         sample = draw(instance_key(0))
         check_problem(sample)
-        self.samples, self._draw = [sample], draw
+        self.samples, self.draw = [sample], draw
         # The function may read a variable that has changed since JAX last traced it.
-        self._version = digest(self.samples)
+        self.version = ""
+        with contextlib.suppress(jax.errors.JAXTypeError):  # a function written in NumPy cannot be traced
+            self.version = program_digest(draw, instance_key(0))
         parameters = inspect.signature(draw).parameters
         self._keywords = tuple(name for name, parameter in parameters.items() if isinstance(parameter.default, float))
         self.settings = list(dict.fromkeys([*_own_settings(sample), *self._keywords]))
 
-    def fingerprint(self) -> str:
-        return digest([self._draw(instance_key(seed)) for seed in range(4)])
-
     def stacked(self, indices: Sequence[int], settings: Sequence[Settings], seeds: np.ndarray) -> Instance:
-        if len(seeds) > 1:
-            with contextlib.suppress(jax.errors.JAXTypeError):  # a function written in NumPy cannot be traced
-                return _draw_compiled(self._draw, self._keywords, self._version, seeds, stack(settings))
-        drawn = (_draw(self._draw, self._keywords, *pair) for pair in zip(seeds, settings, strict=True))
+        if self.version and len(seeds) > 1:
+            with contextlib.suppress(jax.errors.JAXTypeError):  # it may still need a grid's values on the host
+                return _draw_compiled(self.draw, self._keywords, self.version, seeds, stack(settings))
+        drawn = (_draw(self.draw, self._keywords, *pair) for pair in zip(seeds, settings, strict=True))
         return stack([_adjust_compiled(*pair) for pair in drawn])
 
 

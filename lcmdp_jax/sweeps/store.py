@@ -1,133 +1,175 @@
-"""A study's folder: `study.json`, a file for each tile under `tiles/`, and `results.nc` once it has finished."""
+"""A study's folder: `study.json`, its problems, a file for each tile, and `results.nc` once it has finished."""
 
 import contextlib
-import dataclasses
+import functools
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
 import jax
 import numpy as np
+import xarray as xr
 
-from lcmdp_jax.files.arrays import by_name, filled, read_arrays, write_arrays
-from lcmdp_jax.files.atomic import check_version, replacing
-from lcmdp_jax.files.describe import describe
-from lcmdp_jax.sweeps.layout import Batch
+from lcmdp_jax.files import manifests, paths
+from lcmdp_jax.files.arrays import filled
+from lcmdp_jax.files.describe import describe, difference
+from lcmdp_jax.files.results import write_results
+from lcmdp_jax.sweeps import identity, migration
+from lcmdp_jax.sweeps.checkpoints import ELSEWHERE, Checkpoint
+from lcmdp_jax.sweeps.layout import Batch, Tile, instances_of, tiles_of
 from lcmdp_jax.sweeps.request import Request
+from lcmdp_jax.sweeps.saved_problems import SavedProblems
+from lcmdp_jax.sweeps.scope import Scope
+from lcmdp_jax.sweeps.sources import Drawn, Instance, Listed
 
-FORMAT_VERSION = 1
-RESULTS_NAME = "results.nc"
-_ELSEWHERE = "choose another folder"
-
-
-@dataclasses.dataclass
-class Checkpoint:
-    """How far a tile has come, and what it has recorded."""
-
-    reached: int = 0
-    episodes: list[np.ndarray] = dataclasses.field(default_factory=list)
-    records: list[dict[str, np.ndarray]] = dataclasses.field(default_factory=list)  # each `[run, episode, ...]`
-    state: dict[str, np.ndarray] | None = None  # as it was loaded
-
-    def extend(self, stops: np.ndarray, records: dict[str, np.ndarray], wanted: np.ndarray) -> None:
-        """Keep the records of a chunk that were asked for. They come first; the other stops only end or pad it."""
-        before, after = np.searchsorted(wanted, [self.reached, stops[-1]], "right")
-        self.episodes.append(wanted[before:after])
-        self.records.append({name: values[:, : after - before].copy() for name, values in records.items()})
-        self.reached = int(stops[-1])
-
-    def joined(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        records = {name: np.concatenate([part[name] for part in self.records], 1) for name in self.records[0]}
-        return np.concatenate(self.episodes), records
-
-    def at(self, wanted: np.ndarray) -> dict[str, np.ndarray]:
-        episodes, records = self.joined()
-        if np.array_equal(episodes, wanted):
-            return records
-        return {name: values[:, np.searchsorted(episodes, wanted)] for name, values in records.items()}
-
-    def check_covers(self, wanted: np.ndarray, policies: bool) -> None:
-        """Raise if the tile has already passed an episode that is wanted now and was not recorded then."""
-        missing = np.setdiff1d(wanted[wanted <= self.reached], np.concatenate([[], *self.episodes]))
-        if len(missing) or (policies and self.reached > wanted[-1]):
-            lost = f"record of episode {missing[0]:,}" if len(missing) else f"policy of episode {wanted[-1]:,}"
-            raise ValueError(
-                f"out has run to episode {self.reached:,} and kept no {lost}; ask as before, or {_ELSEWHERE}"
-            )
-
-    def state_like(self, fresh: Any) -> Any:
-        """Return the saved state in the structure of `fresh`, or `fresh` itself if nothing was saved."""
-        if self.state is None:
-            return fresh
-        shapes = ({name: np.shape(x) for name, x in state.items()} for state in (self.state, by_name(fresh)))
-        if difference := _difference("state", *shapes):
-            raise ValueError(f"out was saved by a learner with another state: {difference}; {_ELSEWHERE}")
-        return filled(fresh, self.state)
+_LISTED = "listed"  # the name of the file for problems that all the seeds share
+_NOTHING = {"seeds": 0, "episodes": 0}
 
 
 class Store:
-    """A folder that this process may write to. Open one with `open_store`."""
+    """A folder that this process may write to. Open one with `open_store`, and `admit` a request before using it."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, manifest = folder, folder / "study.json"
-        self.manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "batches": [], "episodes": 0}
-        if manifest.exists():
-            try:
-                self.manifest = json.loads(manifest.read_text(encoding="utf-8"))
-            except ValueError as error:
-                raise ValueError(f"{manifest} is damaged ({error}); restore it, or {_ELSEWHERE}") from error
-            check_version(manifest, self.manifest.get("format_version"), FORMAT_VERSION)
-        elif (folder / "tiles").exists() or (folder / RESULTS_NAME).exists():
-            raise ValueError(f"{folder} holds results but no study.json, so their settings are unknown; {_ELSEWHERE}")
+        self.folder = folder
+        self.manifest: dict[str, Any] = {"batches": [], "episodes": 0}
+        self.saved: Scope | None = None  # what `results.nc` holds
+        self.code: dict[str, dict[str, str]] = {}  # of this call's algorithms
+        self._listed = ""  # the digest of the problems that all the seeds share
+        self._unsaved: list[Callable[[], None]] = []  # writes that wait until the request has been admitted
+        if paths.is_study(folder):
+            self.manifest = manifests.read_manifest(folder)
+            self.saved = Scope.of_file(folder / paths.RESULTS_NAME)
+        elif any((folder / name).exists() for name in (paths.TILES_NAME, paths.RESULTS_NAME)):
+            raise ValueError(f"{folder} holds results but no study.json, so their settings are unknown; {ELSEWHERE}")
 
     @property
     def batches(self) -> list[Batch]:
-        return [Batch(**batch) for batch in self.manifest["batches"]]
+        return [Batch(*(batch[name] for name in Batch._fields)) for batch in self.manifest["batches"]]
 
     @property
     def planned_episodes(self) -> int | None:
         """The episodes of the first call, which filled in the algorithms' `planned_episodes`."""
         return self.manifest.get("planned_episodes")
 
-    def check_same_study(self, request: Request) -> None:
-        settings = _settings(request)
-        if difference := _difference("", self.manifest.setdefault("settings", settings), settings):
-            raise ValueError(f"{self.folder} holds a different study: {difference}; {_ELSEWHERE}")
+    def admit(self, request: Request) -> Request:
+        """Raise unless a request continues this study. Return it, with the saved problems in place of its own."""
+        source, settings, stored = request.source, _settings(request), self.manifest
+        codes = {name: identity.code_of(each, source.samples[0]) for name, each in request.algorithms.items()}
+        self.code = {name: code for name, code in codes.items() if code}
+        draw = source.version if isinstance(source, Drawn) else ""
+        self.manifest = {"settings": settings, "code": self.code, "draw": draw, "unfinished": _NOTHING} | stored
+        if stored.get("format_version") == 1:
+            self.manifest["settings"] = migration.upgraded_settings(stored["settings"], request)
+        self._refuse(difference("", self.manifest["settings"], settings))
+        if stored.get("format_version") == 1:
+            self._refuse(migration.obstacle(stored["settings"], request))
+        for name, code in codes.items():
+            if not identity.is_same_code(self.manifest["code"].get(name), code):
+                self._refuse(f"the code of {name}, or of the problem's functions, has changed")
+        if isinstance(source, Listed):
+            return request.with_source(self._saved_list(request, source))
+        # The same traced program draws the same problems, on any machine.
+        if not draw or draw != stored.get("draw"):
+            for tile in self._saved_tiles(request):
+                self._check_drawn(request, tile)
+        return request
 
-    def is_whole(self, request: Request) -> bool:
-        """Whether a request covers all that the folder holds."""
-        stored = sum(len(batch.seeds) for batch in self.batches)
-        return len(request.seeds) == stored and request.episodes == self.manifest["episodes"]
+    def _saved_tiles(self, request: Request, only_asked: bool = False) -> Iterator[Tile]:
+        for index, batch in enumerate(self.batches):
+            yield from tiles_of(request if only_asked else request.with_seeds(batch.seeds), batch, str(index))
 
-    def commit(self, request: Request, batches: list[Batch]) -> None:
-        self.manifest.setdefault("planned_episodes", request.episodes)
-        self.manifest["episodes"] = max(self.manifest["episodes"], request.episodes)
-        self.manifest["batches"] = [batch._replace(seeds=list(batch.seeds))._asdict() for batch in batches]
+    def _saved_list(self, request: Request, source: Listed) -> Listed:
+        path, given = self._problem_path(_LISTED), SavedProblems.of(source.named)
+        saved = SavedProblems.load(path) if self.batches else None
+        self._listed = (saved or given).digest()
+        if saved is None:
+            for tile in self._saved_tiles(request):
+                self._progress_of_all(request, tile, self._listed)
+            self._unsaved.append(functools.partial(given.save, path))
+            return source
+        self._refuse(saved.difference(given))
+        return source if self._listed == given.digest() else source.like(filled(source.named, saved.arrays))
+
+    def _check_drawn(self, request: Request, tile: Tile) -> None:
+        saved = SavedProblems.load(self._problem_path(tile.name))
+        if saved is None and not any(self._tile_path(request, name, tile).exists() for name in request.algorithms):
+            return
+        instances = instances_of(request, tile)
+        drawn = SavedProblems.of(instances)
+        if saved is not None:
+            self._refuse(saved.difference(drawn))
+            return
+        for progress in self._progress_of_all(request, tile, drawn.digest()):
+            if progress.reached and migration.first_episode_differs(*progress.joined(), instances):
+                self._refuse("its problem is not this call's for some of the seeds")
+
+    def _progress_of_all(self, request: Request, tile: Tile, problems: str) -> list[Checkpoint]:
+        """Load a tile of every algorithm, which raises if it was run on other problems."""
+        return [self.load(request, name, tile, problems) for name in request.algorithms]
+
+    def _refuse(self, reason: str | None) -> None:
+        if reason:
+            raise ValueError(f"{self.folder} holds a different study: {reason}; {ELSEWHERE}")
+
+    def commit(self, request: Request, batches: list[Batch], recorded: np.ndarray) -> None:
+        """Record a request before any of it is run."""
+        manifest = self.manifest
+        if len(batches) > len(self.batches) or request.episodes > (
+            self.saved.episodes if self.saved else manifest["episodes"]
+        ):
+            # The runner would refuse the same records, but only after the study had been marked.
+            horizon = request.source.samples[0].horizon
+            for name, tile in itertools.product(request.algorithms, self._saved_tiles(request, only_asked=True)):
+                progress = Checkpoint.load(self._tile_path(request, name, tile), None, horizon)
+                progress.check_covers(recorded, request.policies)
+            manifest["unfinished"] = _extent(request)
+        manifest.setdefault("planned_episodes", request.episodes)
+        manifest["format_version"] = manifests.FORMAT_VERSION
+        manifest["episodes"] = max(manifest["episodes"], request.episodes)
+        manifest["batches"] = [batch._replace(seeds=list(batch.seeds))._asdict() for batch in batches]
         if jax.process_index() == 0:
-            with replacing(self.folder / "study.json") as temporary:
-                temporary.write_text(json.dumps(self.manifest), encoding="utf-8")
+            for write in self._unsaved:
+                write()
+            manifests.write_manifest(self.folder, manifest)
 
-    def save(self, name: str, progress: Checkpoint, state: Any) -> None:
-        episodes, records = progress.joined()
-        arrays = {"format_version": FORMAT_VERSION, "reached": progress.reached, "episodes": episodes}
-        arrays |= by_name(state, "state/") | by_name(records, "record/")
-        # A tile that a power cut damages fails its checksum and is run again, so it need not wait for the disk.
-        write_arrays(self.folder / "tiles" / f"{name}.npz", arrays, durable=False)
+    def finish(self, request: Request, scope: Scope, data: xr.Dataset) -> None:
+        """Write `results.nc` if a finished request adds to it and takes nothing away."""
+        whole = {"seeds": sum(len(batch.seeds) for batch in self.batches), "episodes": self.manifest["episodes"]}
+        saved = self.saved
+        current = scope.covers(saved) if saved else _extent(request) == whole
+        if current and not (saved and saved.covers(scope)):
+            write_results(data, self.folder / paths.RESULTS_NAME)
+        aim = self.manifest["unfinished"]
+        if aim != _NOTHING and (current or all(size >= aim[name] for name, size in _extent(request).items())):
+            self.manifest["unfinished"] = _NOTHING
+            manifests.write_manifest(self.folder, self.manifest)
 
-    def load(self, name: str) -> Checkpoint:
-        path = self.folder / "tiles" / f"{name}.npz"
-        try:
-            arrays = read_arrays(path)
-        except (FileNotFoundError, ValueError):
-            return Checkpoint()
-        check_version(path, arrays.get("format_version"), FORMAT_VERSION)
+    def instances(self, request: Request, tile: Tile) -> tuple[Instance, str]:
+        """Return the problems of a tile's runs, and their digest. Drawn ones are saved the first time."""
+        if isinstance(request.source, Listed):
+            return instances_of(request, tile), self._listed
+        path = self._problem_path(tile.name)
+        if (saved := SavedProblems.load(path)) is None:
+            saved = SavedProblems.of(instances_of(request, tile))
+            self._progress_of_all(request, tile, saved.digest())
+            saved.save(path)
+        return filled(Instance(request.source.samples[0], 0.0), saved.arrays), saved.digest()
 
-        def under(prefix: str) -> dict[str, np.ndarray]:
-            return {key.removeprefix(prefix): value for key, value in arrays.items() if key.startswith(prefix)}
+    def load(self, request: Request, name: str, tile: Tile, problems: str) -> Checkpoint:
+        horizon = request.source.samples[0].horizon
+        return Checkpoint.load(self._tile_path(request, name, tile), _stamp(tile, problems), horizon)
 
-        return Checkpoint(int(arrays["reached"]), [arrays["episodes"]], [under("record/")], under("state/"))
+    def save(self, request: Request, name: str, tile: Tile, problems: str, progress: Checkpoint, state: Any) -> None:
+        progress.save(self._tile_path(request, name, tile), _stamp(tile, problems), state)
+
+    def _tile_path(self, request: Request, name: str, tile: Tile) -> Path:
+        return self.folder / paths.TILES_NAME / f"{list(request.algorithms).index(name)}-{tile.name}.npz"
+
+    def _problem_path(self, name: str) -> Path:
+        return self.folder / paths.PROBLEMS_NAME / f"{name}.npz"
 
 
 @contextlib.contextmanager
@@ -139,29 +181,31 @@ def open_store(folder: Path) -> Iterator[Store]:
     with contextlib.ExitStack() as held:
         if jax.process_index() == 0:
             try:
-                held.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+                held.enter_context(filelock.FileLock(folder / paths.LOCK_NAME, timeout=0))
             except filelock.Timeout as error:
-                raise ValueError(f"another sweep is writing to {folder}; wait for it, or {_ELSEWHERE}") from error
-            for remnant in folder.glob("tiles/.*.partial"):  # from a writer that was killed
-                remnant.unlink()
+                raise ValueError(f"another sweep is writing to {folder}; wait for it, or {ELSEWHERE}") from error
+            for name in (paths.TILES_NAME, paths.PROBLEMS_NAME):
+                for remnant in folder.glob(f"{name}/.*.partial"):  # from a writer that was killed
+                    remnant.unlink()
         yield Store(folder)
 
 
 def _settings(request: Request) -> dict[str, Any]:
-    """Return all that must stay the same for saved tiles to be continued."""
+    """Return the plain values that must stay the same for saved tiles to be continued."""
     settings = {
         "algorithms": {name: describe(algorithm) for name, algorithm in request.algorithms.items()},
         "order of the algorithms": list(request.algorithms),
         "grid": [[name, values] for name, values in request.grid.items()],
-        "problem": request.source.fingerprint(),
         "problem for each seed": request.source.per_seed,
         "precision": str(jax.numpy.zeros(()).dtype),
     }
     return json.loads(json.dumps(settings))
 
 
-def _difference(place: str, stored: Any, asked: Any) -> str | None:
-    if isinstance(stored, dict) and isinstance(asked, dict):
-        parts = (_difference(f"{place} {key}".strip(), stored.get(key), asked.get(key)) for key in stored | asked)
-        return next(filter(None, parts), None)
-    return None if stored == asked else f"its {place} is {stored}, and this call's is {asked}"
+def _extent(request: Request) -> dict[str, int]:
+    return {"seeds": len(request.seeds), "episodes": request.episodes}
+
+
+def _stamp(tile: Tile, problems: str) -> str:
+    """Return what ties a tile's file to its runs."""
+    return identity.digest([problems, *(part.astype("int64") for part in (tile.cells, tile.problems, tile.seeds))])

@@ -1,12 +1,9 @@
 """`sweep`: algorithms crossed with grid points, problems and seeds."""
 
-import contextlib
 import dataclasses
 import math
-import os
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,14 +12,15 @@ import xarray as xr
 from jax.experimental import multihost_utils
 from tqdm import tqdm
 
-from lcmdp_jax.core import checks
-from lcmdp_jax.files.results import save_results
-from lcmdp_jax.simulation import recorded_episodes
+from lcmdp_jax.files.paths import Location, located
+from lcmdp_jax.simulation import record_count, recorded_episodes
+from lcmdp_jax.sweeps import limits
 from lcmdp_jax.sweeps.layout import plan_batch, tiles_of
-from lcmdp_jax.sweeps.request import Request, read_request
-from lcmdp_jax.sweeps.results import Results, refuse_if_too_large
+from lcmdp_jax.sweeps.request import Request, read_request, read_seeds
+from lcmdp_jax.sweeps.results import Results
 from lcmdp_jax.sweeps.runner import Runner, local_devices, thread_count
-from lcmdp_jax.sweeps.store import RESULTS_NAME, Store, open_store
+from lcmdp_jax.sweeps.scope import Scope
+from lcmdp_jax.sweeps.store import Store, open_store
 
 
 class SweepWarning(UserWarning):
@@ -36,7 +34,7 @@ def sweep(
     seeds: int | Sequence[int],
     episodes: int,
     grid: Mapping[str, Sequence[float]] | None = None,
-    out: str | os.PathLike[str] | None = None,
+    out: Location | None = None,
     record: str | Sequence[int] | None = None,
     policies: bool = False,
     progress: bool = True,
@@ -55,26 +53,42 @@ def sweep(
         policies: Also return `final_policy`, what each run would play next.
         progress: Show a progress bar.
     """
+    seeds = read_seeds(seeds)
+    limits.refuse_too_many_seeds(len(seeds))
     request = read_request(algorithm, cmdp, seeds, episodes, grid, policies)
-    every = isinstance(record, str) and checks.known_name("record", record, ["all"])
-    refuse_if_too_large(request, request.episodes if every else len(recorded_episodes(request.episodes, record)))
-    with open_store(Path(out).expanduser()) if out is not None else contextlib.nullcontext() as store:
-        data = _run(request, recorded_episodes(request.episodes, record), store, progress)
+    # Saving takes a second copy of the results.
+    limits.refuse_large_results(request, record_count(request.episodes, record), copies=1 if out is None else 2)
+    limits.tiles_that_fit(request.for_episodes(request.episodes), width=1)
+    recorded = recorded_episodes(request.episodes, record)
+    if out is None:
+        data = _run(request.for_episodes(request.episodes), recorded, None, progress)
+    else:
+        with open_store(located(out)) as store:
+            data = _run_study(request, recorded, store, progress)
     _warn(data, request)
     return data
 
 
+def _run_study(request: Request, recorded: np.ndarray, store: Store, progress: bool) -> xr.Dataset:
+    """Run a request in a study's folder, and bring its `results.nc` up to date."""
+    request = store.admit(request.for_episodes(store.planned_episodes or request.episodes))
+    asked = Scope(list(request.seeds), recorded, request.policies)
+    scope = asked if store.saved is None or store.saved.covers(asked) else asked.widened(store.saved)
+    whole = dataclasses.replace(request, seeds=scope.seeds, policies=scope.policies)
+    limits.refuse_large_results(whole, len(scope.recorded), copies=2)
+    data = _run(whole, scope.recorded, store, progress)
+    if jax.process_index() == 0:
+        store.finish(whole, scope, data)
+    if scope.seeds != asked.seeds:
+        data = data.sel(seed=asked.seeds)
+    if len(scope.recorded) > len(recorded):
+        data = data.sel(episode=recorded)
+    return data.drop_vars("final_policy") if scope.policies > asked.policies else data
+
+
 def _run(request: Request, recorded: np.ndarray, store: Store | None, progress: bool) -> xr.Dataset:
-    task, planned = request.source.samples[0].task, (store and store.planned_episodes) or request.episodes
-    algorithms = {
-        name: algorithm.for_episodes(task, planned).for_episodes(task, request.episodes)
-        for name, algorithm in request.algorithms.items()
-    }
-    request = dataclasses.replace(request, algorithms=algorithms)
-    batches, hosts, workers = [], jax.process_count(), thread_count() * len(local_devices())
-    if store:
-        store.check_same_study(request)
-        batches = store.batches
+    algorithms, batches = request.algorithms, store.batches if store else []
+    hosts, workers = jax.process_count(), thread_count() * len(local_devices())
     if hosts > 1:  # every host must cut the same tiles, and have read the folder before any writes to it
         workers = int(multihost_utils.process_allgather(np.int32(workers)).sum())
     stored = {seed for batch in batches for seed in batch.seeds}
@@ -82,8 +96,9 @@ def _run(request: Request, recorded: np.ndarray, store: Store | None, progress: 
         batches.append(
             plan_batch(request, new, math.ceil(workers / len(algorithms)) if thread_count() > 1 else workers)
         )
+    threads = min(thread_count(), limits.tiles_that_fit(request, max(batch.width for batch in batches)))
     if store:
-        store.commit(request, batches)
+        store.commit(request, batches, recorded)
 
     tiles = [list(tiles_of(request, batch, str(index))) for index, batch in enumerate(batches)]
     # A host with no tile of its own repeats one, so that it knows the shapes of the results.
@@ -91,13 +106,10 @@ def _run(request: Request, recorded: np.ndarray, store: Store | None, progress: 
     mine, results = owned[jax.process_index()], Results(request, recorded)
     total = sum(tile.size for part in mine for tile in part) * len(algorithms) * request.episodes
     with tqdm(total=total, unit=" episodes", unit_scale=True, disable=not progress or jax.process_index() > 0) as bar:
-        Runner(request, results, store).run(mine, bar.update)
+        Runner(request, results, store, threads).run(mine, bar.update)
     if hosts > 1:
         results.share_between_hosts([[tile for part in parts for tile in part] for parts in owned])
-    data = results.dataset([batch.width for batch in batches])
-    if store and store.is_whole(request) and jax.process_index() == 0:
-        save_results(data, store.folder / RESULTS_NAME)
-    return data
+    return results.dataset([batch.width for batch in batches])
 
 
 def _warn(data: xr.Dataset, request: Request) -> None:

@@ -1,0 +1,1 @@
+"""The constructors of problems, which check what users give them."""

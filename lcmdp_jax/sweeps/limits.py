@@ -1,0 +1,36 @@
+"""Refusing a sweep that cannot fit in memory, before any work."""
+
+import math
+
+from lcmdp_jax import simulation
+from lcmdp_jax.core import memory
+from lcmdp_jax.problems.cmdp import CMDP
+from lcmdp_jax.sweeps.request import Request
+
+_BYTES_PER_SEED = 250  # of the lists and dicts that place each seed in its tile
+_FIXES = "use fewer seeds or grid points, record fewer episodes with record=, or leave out policies=True"
+
+
+def refuse_too_many_seeds(seeds: int) -> None:
+    """This needs no problem, so it does not wait for one to be drawn."""
+    memory.require(seeds * (_BYTES_PER_SEED + simulation.record_bytes(1)), f"{seeds:,} seeds", "use fewer")
+
+
+def refuse_large_results(request: Request, records: int, copies: int) -> None:
+    problem = request.source.samples[0]
+    if request.policies and not isinstance(problem, CMDP):
+        raise ValueError(
+            "policies=True stores tables; for a problem given by functions, use simulate(..., policies=True)"
+        )
+    runs = len(request.algorithms) * math.prod(request.shape)
+    policy = problem.task.safe_policy.size if request.policies else 0
+    size = copies * runs * simulation.record_bytes(records, problem.constraint.count, policy)
+    what = f"the results ({runs:,} runs with {records:,} records each)"
+    memory.require(size + _BYTES_PER_SEED * len(request.seeds), what, _FIXES)
+
+
+def tiles_that_fit(request: Request, width: int) -> int:
+    """Return how many tiles of this width can advance at once. Raise if not even one can."""
+    problem = request.source.samples[0]
+    largest = max(simulation.working_bytes(each, problem, width) for each in request.algorithms.values())
+    return max(1, int(memory.room() // largest))

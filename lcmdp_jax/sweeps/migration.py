@@ -1,0 +1,96 @@
+"""Continuing a study folder of format 1."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from lcmdp_jax.algorithms.bernstein import BernsteinOPSE
+from lcmdp_jax.algorithms.opse import OPSE
+from lcmdp_jax.algorithms.scales import prior_pull
+from lcmdp_jax.algorithms.softmax import SoftmaxLearner
+from lcmdp_jax.core.random import instance_key
+from lcmdp_jax.planning.exact import score
+from lcmdp_jax.problems.cmdp import CMDP
+from lcmdp_jax.simulation import Problem
+from lcmdp_jax.sweeps.request import Request
+from lcmdp_jax.sweeps.sources import Drawn, Instance
+
+_TOLERANCE_PER_STEP = 2.5e-6  # format 1 counted no smaller shortfall as unsafe
+
+
+def upgraded_settings(settings: dict[str, Any], request: Request) -> dict[str, Any]:
+    """Return the settings as format 2 states them. Format 1 made no allowance for the prior's bias."""
+    algorithms = dict(settings["algorithms"])
+    for name, algorithm in request.algorithms.items():
+        if name in algorithms and isinstance(algorithm, OPSE | BernsteinOPSE):
+            mattered = prior_pull(request.source.samples[0].task) and algorithms[name].get("c_u") is None
+            algorithms[name] = algorithms[name] | {"c_prior": 0.0 if mattered else None}
+    return {name: value for name, value in settings.items() if name != "problem"} | {"algorithms": algorithms}
+
+
+def obstacle(settings: dict[str, Any], request: Request) -> str | None:
+    """Say why a study cannot go on with this request, if it cannot."""
+    source = request.source
+    problems = [source.draw(instance_key(seed)) for seed in range(4)] if isinstance(source, Drawn) else source.samples
+    for problem in problems:
+        unit, is_cost = np.asarray(problem.constraint.unit), problem.budget is not None
+        rescaled = any(
+            isinstance(algorithm, SoftmaxLearner) and (is_cost or not isinstance(algorithm, OPSE))
+            for algorithm in request.algorithms.values()
+        )
+        coarse = is_cost and (np.asarray(problem.budget) < 100 * _TOLERANCE_PER_STEP * problem.horizon).any()
+        if coarse or (unit > 1).any() or (rescaled and (unit < 1).any()):
+            return "it is of format 1, whose runs took this constraint to be of size 1; load_results still reads it"
+    if str(settings.get("problem")) not in _digests(problems):
+        hint = "" if isinstance(problems[0], CMDP) else ", whose ridge must be given, as 1 if it was left out"
+        return f"its problem is not this call's{hint}"
+    return None
+
+
+def _digests(problems: Sequence[Problem]) -> Iterator[str]:
+    """Yield the fingerprints that format 1 may have given some problems: the bits of their fields, in its order."""
+    forms = [list(_fields(problem)) for problem in problems]
+    for choice in itertools.islice(itertools.product(*forms), 1024):
+        running = hashlib.sha256()
+        for leaf in jax.tree.leaves(choice):
+            running.update(repr(np.shape(leaf)).encode() + np.asarray(leaf).tobytes())
+        yield running.hexdigest()[:32]
+
+
+def _fields(problem: Problem) -> Iterator[Any]:
+    if not isinstance(problem, CMDP):
+        yield problem, problem.probe_episodes()
+        return
+    constraint = problem.constraint
+    plain = problem.replace(constraint=constraint.replace(origin=0 * constraint.origin))
+    slack = -np.asarray(score(plain, problem.safe_policy, None).shortfall)
+    start, safe, one = problem.initial_state, problem.safe_policy, np.ones((), slack.dtype)
+    head = (problem.kernel, problem.reward, problem.utility, problem.threshold, start, safe)
+    tail = (problem.noise, problem.ridge, problem.units, one, problem.cost, problem.budget, problem.step_limit)
+    # The slack was a sum in an order that the compiler chose, so it may be off by a few steps of rounding.
+    step = np.spacing(np.asarray(constraint.limit) + slack) / 2
+    for steps in (0, *(sign * size for size in range(1, 5) for sign in (1, -1))):
+        yield head, np.maximum(slack + steps * step, 0), tail
+
+
+def first_episode_differs(episodes: np.ndarray, records: dict[str, np.ndarray], instance: Instance) -> bool:
+    """Format 1 knew only the first four drawn problems, but episode 1's records give each run's optimum and limit."""
+    if 1 not in episodes:
+        return False
+    first = {name: values[:, 0] for name, values in records.items()}
+    if instance.problem.budget is None:
+        limit, used = instance.problem.threshold, first["utility"] + first["signed_violation"]
+    else:
+        limit, used = instance.problem.budget, first["cost"] - first["signed_violation"]
+    gaps = (used - limit, first["reward"] + first["regret"] - instance.optimal_value)
+    return any((abs(gap) > 1e-4 * instance.problem.horizon).any() for gap in gaps)
+
+
+def upgraded_tile(arrays: dict[str, np.ndarray], horizon: int) -> dict[str, np.ndarray]:
+    """Format 1 had no `certified_cost`."""
+    places = [place for place in ("record/", "state/latest.") if f"{place}cost" in arrays]
+    return arrays | {f"{place}certified_cost": horizon - arrays[f"{place}certified_utility"] for place in places}
