@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from lcmdp_jax.algorithms.base import MOST_ATTEMPTS, Algorithm, as_algorithm
+from lcmdp_jax.algorithms.base import MOST_ATTEMPTS, Algorithm, as_algorithm, one_attempt
 from lcmdp_jax.core import checks, memory
 from lcmdp_jax.core.numerics import Compensated
 from lcmdp_jax.core.pytree import in_float64, in_working_precision, select
@@ -170,7 +170,7 @@ def _attempt(setup: Setup, key: Array, learner: Any, episode: Array) -> tuple[An
     """Make one attempt, then play and score its policy as if the search had ended."""
     algorithm, problem, optimal_value = setup
     task = problem.task.replace(start_only=True) if isinstance(problem, CMDP) else problem.task
-    decision, searching, done = algorithm.attempt(task, learner)
+    decision, searching, done = one_attempt(algorithm, task, learner)
     if isinstance(problem, CMDP) and jnp.shape(decision.policy) != problem.reward.shape:
         raise ValueError(f"plan gave a policy of shape {jnp.shape(decision.policy)}, but needs {problem.reward.shape}")
     trajectory = problem.rollout(decision.policy, key, episode)

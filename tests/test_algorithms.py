@@ -162,6 +162,17 @@ def test_the_step_limit_has_its_own_optimum_and_count():
         lc.simulate(lc.NCSLSVI(), dearer, jax.random.key(0), 5)
 
 
+def test_a_subclass_that_overrides_plan_is_the_one_that_plays():
+    class Timid(lc.OPSE):
+        def plan(self, task, state):
+            decision, state = super().plan(task, state)
+            return decision._replace(policy=task.safe_policy), state
+
+    cmdp = lc.tabular_cmdp(**reference.table(states=3, actions=2, horizon=2, fraction=0))
+    history = lc.simulate(Timid(), cmdp, jax.random.key(0), 5)
+    np.testing.assert_allclose(history.reward, lc.evaluate(cmdp, cmdp.safe_policy).reward, rtol=1e-6)
+
+
 def test_any_object_with_the_three_methods_can_be_swept():
     class FirstAction:
         def init(self, task):

@@ -179,6 +179,12 @@ def as_algorithm(candidate: Any) -> Algorithm:
     return Adapter(fixed=lambda: candidate) if jax.tree_util.all_leaves([candidate]) else Adapter(traced=candidate)
 
 
+def one_attempt(algorithm: Algorithm, task: Any, state: Any) -> tuple[Decision, Any, Any]:
+    """Call `attempt`, unless a subclass has since overridden `plan`, which that would ignore."""
+    latest = next(vars(each) for each in type(algorithm).__mro__ if vars(each).keys() & {"plan", "attempt"})
+    return algorithm.attempt(task, state) if "attempt" in latest else Algorithm.attempt(algorithm, task, state)
+
+
 @jax.jit
 def plan_by_attempts(algorithm: Packed, task: Packed, state: Any) -> tuple[Decision, Any]:
     """Repeat `attempt` until it ends. If it never does, the certified values are NaN."""
