@@ -1,0 +1,74 @@
+"""Files of format 1 open whole. Those in `format1/` were written by release 0.1.0, from the problems below."""
+
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from reference import sweep
+
+import lcmdp_jax as lc
+
+FILES = Path(__file__).parent / "format1"
+CHANCES = np.array([[[1.0, 0.0], [0.75, 0.25]], [[0.0, 1.0], [0.0, 1.0]]])
+PAYOFFS = {"reward": [[0, 1], [0, 0]], "cost": [[0, 0], [1, 1]], "budget": 0.125, "horizon": 2}
+
+
+def table():
+    return lc.tabular_cmdp(transitions=CHANCES, **PAYOFFS)
+
+
+def linear():
+    return lc.linear_cmdp(features=CHANCES, mu=np.eye(2), **PAYOFFS)
+
+
+def functions():
+    chances = jnp.asarray(CHANCES)
+    return lc.function_cmdp(
+        features=lambda state: chances[state],
+        reward=lambda step, state: jnp.array([0.0, 1.0]),
+        utility=lambda step, state: jnp.full(2, 1.0 - state),
+        safe_policy=lambda step, state: jnp.array([1.0, 0.0]),
+        next_state=lambda key, step, state, action: jax.random.choice(key, 2, p=chances[state, action]),
+        initial_state=0,
+        threshold=1.5,
+        slack=0.5,
+        horizon=2,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "algorithm", "build"), [("table", lc.BernsteinOPSE(), table), ("linear", lc.OPSE(c_prior=0), linear)]
+)
+def test_a_study_is_extended_and_keeps_its_records(name, algorithm, build, tmp_path):
+    folder = shutil.copytree(FILES / name, tmp_path / name)
+    before = lc.load_results(folder)
+    with pytest.raises(ValueError, match="its problem is not this call's"):
+        sweep(algorithm, build().with_limit(0.25), seeds=2, episodes=40, out=folder)
+    longer = sweep(algorithm, build(), seeds=3, episodes=80, out=folder)
+    for record in ("regret", "cost", "certified_utility", "unsafe_episodes"):
+        np.testing.assert_array_equal(longer[record][:2].sel(episode=before.episode), before[record])
+    fresh = sweep(algorithm, build(), seeds=3, episodes=80)
+    np.testing.assert_allclose(longer.regret, fresh.regret, rtol=0.02)
+    np.testing.assert_allclose(longer.certified_cost, fresh.certified_cost, atol=0.02)
+    assert lc.load_results(folder).equals(longer)
+
+
+def test_a_study_is_not_continued_under_a_default_that_has_changed(tmp_path):
+    folder = shutil.copytree(FILES / "linear", tmp_path / "linear")
+    with pytest.raises(ValueError, match="c_prior is 0"):
+        sweep(lc.OPSE(), linear(), seeds=2, episodes=80, out=folder)
+    assert lc.load_results(folder).identical(lc.load_results(FILES / "linear"))
+
+
+def test_a_problem_whose_costs_were_scaled_opens_in_their_units():
+    cmdp = lc.load_problem(FILES / "problem.npz")  # reaching the goal pays 1 and costs 40, and the budget is 10
+    assert (cmdp.cost.max(), cmdp.budget, lc.solve(cmdp).reward) == pytest.approx((40, 10, 0.25))
+
+
+def test_weights_give_the_policy_that_was_saved():
+    task = functions().task
+    for name, gambles in (("opse", 0.99991024), ("bernstein", 0.53539127)):
+        assert lc.load_policy(FILES / f"{name}.npz", task)(0, 0)[1] == pytest.approx(gambles, abs=1e-4)
