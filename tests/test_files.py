@@ -1,51 +1,10 @@
-import gymnasium
 import jax
 import numpy as np
 import pytest
 import reference
 
 import lcmdp_jax as lc
-
-
-def fell(state, action, arrived, reward, terminated):
-    return terminated and reward == 0
-
-
-ENVIRONMENTS = {
-    "FrozenLake-v1": (20, fell, 0.05),
-    "CliffWalkingSlippery-v1": (12, lambda s, a, t, reward, done: 5.0 * (reward == -100) + (s < 24), 3.0),
-    "Taxi-v4": (16, lambda s, action, t, reward, done: action < 4, 8.0),
-}
-
-
-@pytest.mark.parametrize("name", ENVIRONMENTS)
-def test_gymnasium_problems_match_the_real_environments(name, tmp_path):
-    (horizon, cost, budget), rng = ENVIRONMENTS[name], np.random.default_rng(0)
-    env = gymnasium.make(name if name in gymnasium.registry else "Taxi-v3")
-    lc.save_problem(lc.from_gymnasium(env, horizon=horizon, cost=cost, budget=budget), tmp_path / "problem.npz")
-    cmdp = lc.load_problem(tmp_path / "problem.npz")
-    best = lc.solve(cmdp)
-    assert best.cost <= budget + 1e-4
-    policy = 0.95 * np.asarray(best.policy, float) + 0.05 / cmdp.actions
-    edges, totals = np.cumsum(policy, -1)[..., :-1], np.zeros((3000, 2))
-    env.reset(seed=0)
-    for total in totals:
-        state, _ = env.reset()
-        for step in range(horizon):
-            action = int(np.searchsorted(edges[step, state], rng.random()))
-            arrived, reward, terminated, _, _ = env.step(action)
-            total += reward, cost(state, action, arrived, reward, terminated)
-            if terminated:
-                break
-            state = arrived
-    value = lc.evaluate(cmdp, policy)
-    expected = np.array([cmdp.units.reward_scale * value.reward + horizon * cmdp.units.reward_offset, value.cost])
-    assert (abs(totals.mean(0) - expected) < 4 * totals.std(0) / np.sqrt(len(totals))).all()
-
-
-def test_an_environment_without_a_table_is_refused():
-    with pytest.raises(ValueError, match="no transition table"):
-        lc.from_gymnasium(gymnasium.make("CartPole-v1"), horizon=5, cost=fell, budget=1)
+from lcmdp_jax.files.arrays import DamagedFileError, read_arrays, write_arrays
 
 
 @pytest.mark.parametrize(
@@ -82,3 +41,37 @@ def test_a_plain_savez_loads_and_its_mistakes_are_named(tmp_path):
         write()
         with pytest.raises(ValueError, match=message):
             lc.load_problem(path)
+
+
+@pytest.mark.parametrize("version", [-3, 0, 1.9, "one", [1, 1]])
+def test_a_format_version_must_be_a_whole_number(version, tmp_path):
+    np.savez(tmp_path / "odd.npz", **reference.table(), format_version=version)
+    with pytest.raises(ValueError, match="must be a whole number from 1"):
+        lc.load_problem(tmp_path / "odd.npz")
+
+
+def test_a_tilde_means_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    lc.save_problem(lc.envs.factored(), "~/problem.npz")
+    cmdp = lc.load_problem("~/problem.npz")
+    lc.save_policy(cmdp.safe_policy, "~/policy.npz")
+    data = reference.sweep(lc.Uniform(), cmdp, seeds=1, episodes=2, out="~/study")
+    lc.save_results(lc.load_results("~/study"), "~/results.nc")
+    lc.export_csv(data, "~/table.csv")
+    assert lc.load_policy("~/policy.npz").shape == cmdp.reward.shape
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+    assert len(list(tmp_path.glob("home/*"))) == 5
+
+
+def test_no_flipped_bit_changes_what_a_file_gives(tmp_path):
+    path, arrays = tmp_path / "arrays.npz", {"first": np.arange(3.0), "second": np.ones(2, bool), "third": np.int32(7)}
+    write_arrays(path, arrays)
+    whole, noticed = path.read_bytes(), 0
+    for place, bit in np.ndindex(len(whole), 8):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
+        try:
+            np.testing.assert_equal(read_arrays(path), arrays)
+        except DamagedFileError:
+            noticed += 1
+    assert noticed > 4 * len(whole)

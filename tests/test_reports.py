@@ -172,3 +172,56 @@ def test_reproduce_gives_the_published_streaming_row(lcmdp, tmp_path):
         3605, rel=0.002
     )  # so these are the paper's instances
     assert (tmp_path / "results/figure.pdf").read_bytes().startswith(b"%PDF")
+    assert "writes to results/run-2" in lcmdp("reproduce", "--task", "streaming", "--episodes", "10")[1]
+    assert lc.load_results("results/streaming.nc").episode[-1] == 10_000
+
+
+@functools.cache
+def several_problems():
+    problems = [lc.tabular_cmdp(**reference.table(seed, fraction=0.9)) for seed in range(3)]
+    return reference.sweep(lc.OPSE(c_u=0), problems, seeds=5, episodes=300)
+
+
+def test_several_problems_are_replicated_by_their_means():
+    row, final = lc.summary(several_problems()).iloc[0], several_problems().isel(episode=-1)
+    assert (row.runs, row.interval_over) == (15, "problems")
+    for name in ("regret", "strong_regret", "violation"):
+        means = final[name].mean("seed").values
+        high = stats.ttest_1samp(means, 0).confidence_interval().high
+        assert (row[name], row[f"{name}_high"]) == pytest.approx((means.mean(), high), rel=1e-4)
+    assert "3 problems" in lc.plot.curves(several_problems()).get_legend().get_texts()[-1].get_text()
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [{"seed": 0}, {"episode": -1}, {"problem": 1}, {"episode": [9, 3]}, {"seed": 2, "problem": 0, "episode": 4}],
+    ids=str,
+)
+def test_any_slice_has_a_summary_and_curves(chosen):
+    part = several_problems().isel(chosen)
+    last = part.sel(episode=part.episode.max()) if "episode" in part.dims else part
+    row = lc.summary(part).iloc[0]
+    assert (row.runs, row.regret) == (last.failed.size, pytest.approx(float(last.regret.mean()), rel=1e-5))
+    assert lc.plot.curves(part).lines[0].get_ydata()[-1] == pytest.approx(row.regret)
+
+
+def test_no_command_overwrites_what_it_cannot_make_again(lcmdp, tmp_path):
+    (tmp_path / "mine.toml").write_text(STUDY)
+    lcmdp("run", "mine.toml", "--out", "study")
+    lc.save_results(results(), "saved.csv")
+    lc.save_policy(np.full((2, 2, 2), 0.5), "learned.npz")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    for command in (
+        "export study --out study/results.nc",
+        "export study --out study/study.json",
+        "export saved.csv --out saved.csv",
+        "export study --out mine.toml",
+        "solve problem.npz --out problem.npz",
+        "solve problem.npz --out study/tiles/0-0-0.npz",
+        "solve problem.npz --out learned.npz",
+        "plot study --out saved.csv",
+    ):
+        assert lcmdp(*command.split())[0] == 2, command
+    for command in 2 * ["export saved.csv", "solve problem.npz --out best.npz"]:
+        assert lcmdp(*command.split())[0] == 0, command
+    assert {path: path.read_bytes() for path in before} == before

@@ -113,6 +113,8 @@ def test_the_warm_start_saves_passes_and_not_regret():
         ({"c_u": -1}, "c_u is -1"),
         ({"c_r": "1"}, "c_r is '1'"),
         ({"b_dagger": np.nan}, "b_dagger is nan"),
+        ({"c_u": [np.ma.masked]}, "c_u has a masked entry"),
+        ({"clip_slack": None}, "clip_slack is None"),
     ],
 )
 def test_bad_settings_are_named(settings, message):

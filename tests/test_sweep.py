@@ -177,6 +177,11 @@ def test_a_bad_request_is_refused(changes, message):
         sweep(lc.OPSE(), problem(), **{"seeds": 2, "episodes": 10} | changes)
 
 
+def test_labels_that_read_alike_are_refused():
+    with pytest.raises(ValueError, match="two algorithms are labelled '1'"):
+        sweep({1: lc.OPSE(), "1": lc.Uniform()}, problem(), seeds=1, episodes=1)
+
+
 def test_problems_of_different_shapes_are_refused():
     with pytest.raises(ValueError, match=r"cmdp\[1\] differs from cmdp\[0\]"):
         sweep(lc.OPSE(), [problem(), lc.tabular_cmdp(**reference.table())], seeds=1, episodes=1)

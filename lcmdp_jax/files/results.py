@@ -29,7 +29,7 @@ def write_results(data: xr.Dataset, path: Path) -> None:
     content = io.BytesIO()
     data.assign_attrs(format_version=FORMAT_VERSION).to_netcdf(content, engine="h5netcdf", encoding=checksums)
     with replacing(path) as temporary:
-        temporary.write_bytes(content.getbuffer())
+        temporary.write_bytes(content.getvalue())
 
 
 def load_results(path: Location) -> xr.Dataset:

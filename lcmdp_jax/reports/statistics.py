@@ -80,8 +80,12 @@ def summary(data: xr.Dataset) -> pd.DataFrame:
     runs, final = run_dims(data), data.isel(episode=-1, drop=True)
     # Masking with `where` turns the flags into numbers, and leaves NaN for the runs that it drops.
     kept, failed, unsafe = final.failed.notnull(), final.failed == 1, final.unsafe_episodes > 0
-    judged, unsafe_runs = (unsafe | (kept & ~failed)).sum(runs), unsafe.sum(runs)
-    columns: dict[str, Any] = {"runs": kept.sum(runs), "failed": failed.sum(runs)}
+
+    def count(flags: xr.DataArray) -> xr.DataArray:
+        return flags.astype(int).sum(runs)
+
+    judged, unsafe_runs = count(unsafe | (kept & ~failed)), count(unsafe)
+    columns: dict[str, Any] = {"runs": count(kept), "failed": count(failed)}
     for name in ("regret", "strong_regret", "violation"):
         mean, half_width = mean_interval(total_over_constraints(final[name]))
         low = mean - half_width if name == "regret" else (mean - half_width).clip(0)

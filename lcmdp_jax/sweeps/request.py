@@ -47,6 +47,15 @@ class Request:
         }
         return dataclasses.replace(self, algorithms=algorithms)
 
+    def check(self) -> None:
+        """Raise unless every algorithm accepts every value of the grid, and every problem."""
+        for setting, values in self.grid.items():
+            for name, value in itertools.product(self.algorithms, values):
+                self.algorithm_at(name, {setting: value})
+        for algorithm, problem in itertools.product(self.algorithms.values(), self.source.samples):
+            algorithm.check(problem.task)
+            algorithm.for_episodes(problem.task, self.episodes).check_assumptions(problem)
+
     @functools.cached_property
     def cells(self) -> list[dict[str, float]]:
         return [dict(zip(self.grid, values, strict=True)) for values in itertools.product(*self.grid.values())]
@@ -73,7 +82,7 @@ def read_request(algorithm: Any, cmdp: Any, seeds: Sequence[int], episodes: Any,
         raise ValueError(f"two algorithms are labelled {str(label)!r} once written as text; rename one")
     source = source_of(cmdp)
     valid = dict.fromkeys(name for each in algorithms.values() for name in each.numeric_settings())
-    request = Request(
+    return Request(
         algorithms=algorithms,
         named=named,
         source=source,
@@ -82,14 +91,6 @@ def read_request(algorithm: Any, cmdp: Any, seeds: Sequence[int], episodes: Any,
         grid=_read_grid(grid or {}, [*valid, *source.settings]),
         policies=policies,
     )
-    for setting, values in request.grid.items():
-        for name, value in itertools.product(algorithms, values):
-            request.algorithm_at(name, {setting: value})
-    for each in algorithms.values():
-        for problem in source.samples:
-            each.check(problem.task)
-            each.for_episodes(problem.task, request.episodes).check_assumptions(problem)
-    return request
 
 
 def read_seeds(seeds: Any) -> Sequence[int]:

@@ -20,6 +20,8 @@ class Scope(NamedTuple):
         """Return None for a file that is missing or damaged, which the tiles can make again."""
         try:
             with open_results(path) as data:
+                for variable in data.variables.values():
+                    variable.copy(deep=False).load()  # which tests its checksum
                 return cls(data.seed.values.tolist(), data.episode.values, "final_policy" in data)
         except (FileNotFoundError, DamagedFileError):
             return None

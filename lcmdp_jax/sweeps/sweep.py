@@ -58,6 +58,7 @@ def sweep(
     request = read_request(algorithm, cmdp, seeds, episodes, grid, policies)
     # Saving takes a second copy of the results.
     limits.refuse_large_results(request, record_count(request.episodes, record), copies=1 if out is None else 2)
+    request.check()
     limits.tiles_that_fit(request.for_episodes(request.episodes), width=1)
     recorded = recorded_episodes(request.episodes, record)
     if out is None:
