@@ -1,8 +1,14 @@
+import gc
+import os
+
 import jax
 import matplotlib
 import pytest
 from hypothesis import settings
 
+# Tracing and compiling take most of the time. Sweeps choose their own level, so they are tested as users run them.
+os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=1 {os.environ.get('XLA_FLAGS', '')}"
+gc.set_threshold(200_000)
 matplotlib.use("agg")
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

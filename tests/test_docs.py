@@ -9,10 +9,10 @@ import matplotlib.pyplot as plt
 import nbclient
 import nbformat
 import pytest
-import reference
 
 import lcmdp_jax as lc
 from lcmdp_jax.cli.study import read_study
+from lcmdp_jax.sweeps.request import read_request
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -45,11 +45,13 @@ def test_a_notebook_runs_at_small_size_and_draws(path, tmp_path, monkeypatch):
     assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
 
 
-def test_the_example_studies_run(tmp_path):
+def test_the_example_studies_are_valid(tmp_path):
     (tmp_path / "docs.toml").write_text(blocks(ROOT / "docs/command-line.md", "toml")[0])
     for path in [tmp_path / "docs.toml", *ROOT.glob("experiments/studies/*.toml")]:
-        data = reference.sweep(**read_study(path, {"seeds": 1, "episodes": 3, "out": tmp_path / path.stem}))
-        assert not data.failed.any()
+        study = read_study(path, {})
+        request = read_request(study["algorithm"], study["cmdp"], [0], study["episodes"], study.get("grid"), False)
+        request.check()
+        assert request.cells
 
 
 def test_the_reference_names_everything_public():

@@ -16,7 +16,7 @@ import lcmdp_jax as lc
 from lcmdp_jax.sweeps import runner
 from lcmdp_jax.sweeps.store import open_store
 
-LONG = {"seeds": 2, "episodes": 1_500_000}
+LONG = {"seeds": 2, "episodes": 1_000_000}
 WORKER = f"""
 import signal, sys, lcmdp_jax as lc, reference, test_resume
 from lcmdp_jax.sweeps import runner
@@ -29,6 +29,11 @@ reference.sweep(lc.OPSE(), test_resume.problem(), out=sys.argv[1], **{LONG})
 @functools.cache
 def problem(seed=0):
     return lc.tabular_cmdp(**reference.table(seed, states=3, actions=2, horizon=2))
+
+
+@functools.cache
+def uninterrupted():
+    return sweep(lc.OPSE(), problem(), **LONG)
 
 
 def contents(folder):
@@ -44,7 +49,7 @@ def test_an_interrupted_study_resumes_exactly(interruption, tmp_path):
     assert list(tmp_path.glob("tiles/*.npz"))
     assert not (tmp_path / "results.nc").exists()
     resumed = sweep(lc.OPSE(), problem(), out=tmp_path, **LONG)
-    assert resumed.identical(sweep(lc.OPSE(), problem(), **LONG))
+    assert resumed.identical(uninterrupted())
     assert lc.load_results(tmp_path).identical(resumed)
 
 

@@ -58,8 +58,9 @@ def with_budget(seed, states=3, horizon=5, constraints=()):
         (lc.OPSE(), {}),
         (lc.DOPE(), {}),
         (lc.DOPEPlus(), {}),
+        (lc.DOPEPlus(learn_payoffs=True), {"states": 1, "horizon": 1}),
     ],
-    ids=["Bernstein", "Bernstein, long", "Bernstein, two budgets", "OPSE", "DOPE", "DOPE+"],
+    ids=["Bernstein", "Bernstein, long", "Bernstein, two budgets", "OPSE", "DOPE", "DOPE+", "DOPE+, learning"],
 )
 @given(st.integers(0, 10**6))
 def test_every_policy_played_keeps_a_budget_of_any_size(algorithm, sizes, seed):

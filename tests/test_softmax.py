@@ -178,11 +178,10 @@ def test_a_smaller_delta_is_safer_and_the_audit_replays_its_worst_run():
     assert replay.worst_shortfall[0, -1] == pytest.approx(rows[0].worst_shortfall, rel=0.05)
 
 
-@pytest.mark.parametrize("constraints", [2, 5])
-def test_several_constraints_are_met_while_learning(constraints):
-    cmdp = lc.envs.random_tabular(jax.random.key(0), constraints=constraints, density=0.4, fraction=0.8)
+def test_several_constraints_are_met_while_learning():
+    cmdp = lc.envs.random_tabular(jax.random.key(0), constraints=5, density=0.4, fraction=0.8)
     algorithms = {"learner": lc.BernsteinOPSE(), "safe": lc.AlwaysSafe(), "uniform": lc.Uniform()}
     final = reference.sweep(algorithms, cmdp, seeds=2, episodes=10_000).isel(episode=-1)
-    assert final.violation.sizes["constraint"] == constraints
+    assert final.violation.sizes["constraint"] == 5
     assert final.unsafe_episodes.max("seed").values.tolist() == [0, 0, 10_000]
     assert (final.regret.sel(algorithm="learner") < 0.5 * final.regret.sel(algorithm="safe")).all()

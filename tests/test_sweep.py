@@ -47,7 +47,9 @@ def test_simulate_replays_a_run_of_a_sweep_alone_and_under_vmap():
     assert len(np.unique(mapped.regret[:, -1])) > 40
 
 
-@pytest.mark.parametrize("jit", [jax.jit, lc.jit])
+@pytest.mark.parametrize(
+    "jit", [functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 3}), lc.jit]
+)
 def test_a_tile_with_many_features_and_steps_agrees_with_a_lone_run(jit):
     cmdp, opse = lc.linear_cmdp(**reference.linear(states=31, dim=17, horizon=5) | {"threshold": 1}), lc.OPSE(c_u=0.5)
     keys = jax.vmap(lc.run_key)(jnp.arange(12))

@@ -63,7 +63,9 @@ class DOPEPlus(ExtendedLearner):
             reward, safety = task.reward, task.constraint.safety()
         else:
             reward, safety = split_payoffs(task, counts.payoff_sums.value / seen[None])
-        doubt = self.payoff_scale * scales.unit * jnp.sqrt(log / seen) if self.learn_payoffs else 0.0
+        # Even without noise, an observed utility is rounded, by more than a small budget can spare.
+        width = self.payoff_scale * jnp.sqrt(log / seen) + jnp.finfo(seen.dtype).eps
+        doubt = scales.unit * width if self.learn_payoffs else 0.0
         bonus = self.reward_scale * task.horizon / scales.slack * (penalty + 3 * doubt)
         reward = jnp.minimum(1 + jnp.sqrt(log), reward + bonus)
         return Box(centre, radius, reward, safety.reshape(visits.shape) - penalty - doubt)

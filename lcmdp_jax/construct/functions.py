@@ -50,7 +50,7 @@ def function_cmdp(
     probes = cmdp.probe()
     if is_concrete(probes):
         _check_payoffs(probes)
-        cmdp.check_policy("safe_policy", cmdp.task.safe_policy)
+        probes.check_policy("safe_policy")
         _check_slack(cmdp)
     ridge = checked_ridge(ridge, probes.rows.features, seen="episodes")
     return cmdp.replace(task=cmdp.task.replace(ridge=ridge))

@@ -45,7 +45,7 @@ def evaluate(cmdp: CMDP | FunctionCMDP, policy: Any, key: Array | None = None) -
     if not callable(policy):
         raise ValueError(f"policy is {type(policy).__name__}; pass a function (step, state) -> [A]")
     policy = as_pytree(policy)
-    cmdp.check_policy("policy", policy)
+    cmdp.sample(policy)[1].check_policy("policy")
     value = score(cmdp, policy, jax.random.key_data(key)).value
     if is_concrete(value) and not jnp.isfinite(value.reward):
         raise ValueError("policy is no distribution, or a function gave NaN, in a state that is rarely visited")

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from lcmdp_jax.core import checks, memory, random
 from lcmdp_jax.core.horizon import Step, forward
 from lcmdp_jax.core.products import inner
-from lcmdp_jax.core.pytree import Frozen, is_concrete, static
+from lcmdp_jax.core.pytree import Frozen, static
 from lcmdp_jax.problems import tables
 from lcmdp_jax.problems.constraint import Constraint
 from lcmdp_jax.problems.evidence import mean_is_below
@@ -45,6 +45,11 @@ class Played(NamedTuple):
     actions: Array
     probabilities: Array
     rows: Rows
+
+    def check_policy(self, name: str) -> None:
+        """Raise unless the policy gave a distribution over the actions at every step."""
+        label = f"{name} in sampled episodes"
+        checks.distributions(label, checks.real_array(label, self.probabilities))
 
 
 class FunctionTask(Frozen):
@@ -99,8 +104,11 @@ class FunctionTask(Frozen):
         self._check_shapes()
         what = f"{self.start_samples:,} start_samples and horizon {self.horizon:,}"
         memory.require((self.start_samples + self.horizon * self.dim) * self.row_bytes, what, "lower one of them")
-        features = jax.vmap(self.features)(self.start_states())
-        self.__dict__["ridge"] = checked_ridge(self.ridge, features, seen="start")
+        self.__dict__["ridge"] = checked_ridge(self.ridge, self.replace(ridge=None)._start_features(), seen="start")
+
+    @jax.jit
+    def _start_features(self) -> Float[Array, "S A d"]:
+        return jax.vmap(self.features)(self.start_states())
 
     def _check_shapes(self) -> None:
         def outputs(state: Any, step: Array) -> dict[str, Array]:
@@ -230,6 +238,7 @@ class FunctionCMDP(Frozen):
         """Return some fixed episodes of the safe policy, and as many of the uniform one, with their last states."""
         return [self.sample(policy) for policy in (self.task.safe_policy, self.task.uniform_policy())]
 
+    @jax.jit
     def probe(self) -> Played:
         """Return the steps of all the `probe_episodes`."""
         return jax.tree.map(lambda *parts: jnp.concatenate(parts), *(steps for _, steps in self.probe_episodes()))
@@ -237,12 +246,6 @@ class FunctionCMDP(Frozen):
     @jax.jit
     def sample(self, policy: Any) -> tuple[Any, Played]:
         return jax.vmap(self._play, (None, 0))(policy, jax.random.split(jax.random.key(0), _PROBES))
-
-    def check_policy(self, name: str, policy: Any) -> None:
-        """Raise unless a policy gives a distribution over the actions wherever a few of its episodes visit."""
-        if is_concrete(probabilities := self.sample(policy)[1].probabilities):
-            label = f"{name} in sampled episodes"
-            checks.distributions(label, checks.real_array(label, probabilities))
 
     def _play(self, policy: Any, key: Array) -> tuple[Any, Played]:
         """Return the last state, and the steps before it."""
