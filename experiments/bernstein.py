@@ -1,5 +1,6 @@
 """BernsteinOPSE: its regret and cost beside OPSE, the calibration of delta, and the full audit."""
 
+import functools
 import sys
 
 import jax
@@ -67,6 +68,41 @@ def audit() -> None:
     show("3,584 runs of 10,000 episodes and 128 of 100,000 in each family", rows)
 
 
-for part in (regret, calibration, audit):
+def others() -> None:
+    rows = []
+    for algorithm in (lc.OPSE(), lc.DOPE(), lc.DOPEPlus()):
+        families = {
+            name: family
+            for name, family in lc.envs.hard.FAMILIES.items()
+            if isinstance(algorithm, lc.OPSE) or family(jax.random.key(0)).task.features is None
+        }
+        found = lc.audit(algorithm, families, seeds=256, progress=False)
+        counts = found[["runs", "unsafe_runs", "failed", "idle_runs"]].sum()
+        rows.append({"algorithm": type(algorithm).__name__, "families": len(families), **counts})
+    show("256 runs of 10,000 episodes in each family that the learner can run", rows)
+
+
+def prior() -> None:
+    rows = []
+    for learner, dim, episodes in ((lc.OPSE, 48, 10_000), (lc.OPSE, 128, 10_000), (lc.BernsteinOPSE, 512, 1000)):
+        family = functools.partial(lc.envs.hard.many_features, dim=dim)
+        without, default = (
+            lc.audit(learner(c_prior=c_prior), family, seeds=64, episodes=episodes, progress=False).iloc[0]
+            for c_prior in (0, None)
+        )
+        rows.append(
+            {
+                "learner": learner.__name__,
+                "d": dim,
+                "episodes": episodes,
+                "unsafe with c_prior=0": without.unsafe_runs,
+                "unsafe by default": default.unsafe_runs,
+                "never left the safe policy": default.idle_runs,
+            }
+        )
+    show("64 runs on many_features", rows)
+
+
+for part in (regret, calibration, audit, others, prior):
     if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
         part()

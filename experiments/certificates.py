@@ -19,6 +19,7 @@ from lcmdp_jax.core.numerics import indicator, softmax_policy
 from lcmdp_jax.core.products import inner
 from lcmdp_jax.estimators import Stage
 from lcmdp_jax.estimators.ridge import RidgeStage
+from lcmdp_jax.estimators.stage import known_payoffs
 
 
 class Simple(lc.BernsteinOPSE):
@@ -35,10 +36,10 @@ class Simple(lc.BernsteinOPSE):
             penalty = jnp.minimum(z * deviation * stage.bonus + c * span * stage.bonus**2, span)
             return low + jnp.clip(mean - penalty, 0, span), penalty
 
-        next_utility, penalty = lower(fits.utility, self.z, self.c)
-        q_utility, q_reward = stage.utility + next_utility, stage.reward - lower(-fits.reward, 1, 1)[0] + 0.3 * penalty
-        policy, entropy = softmax_policy(q_reward + multiplier * q_utility, self.kappa)
-        return policy, Values((policy * q_reward).sum(-1) + self.kappa * entropy, (policy * q_utility).sum(-1))
+        next_safety, penalty = lower(fits.safety, self.z, self.c)
+        q_safety, q_reward = stage.safety + next_safety, stage.reward - lower(-fits.reward, 1, 1)[0] + 0.3 * penalty
+        policy, entropy = softmax_policy(q_reward + multiplier * q_safety, self.kappa)
+        return policy, Values((policy * q_reward).sum(-1) + self.kappa * entropy, (policy * q_safety).sum(-1))
 
 
 class ShermanMorrison(NamedTuple):
@@ -55,7 +56,8 @@ class ShermanMorrison(NamedTuple):
         features, inverse = step.rows(task.features), step.during(self.inverse)
         bonus = jnp.sqrt((inner(features, inverse) * features).sum(-1))
         mu = None if step.is_last else inner(inverse, step.during(self.sums).T)
-        tables = {"reward": step.of(task.reward), "utility": step.of(task.utility), "features": features}
+        reward, safety = known_payoffs(task, step)
+        tables = {"reward": reward, "safety": safety, "constraint": task.constraint, "features": features}
         return RidgeStage(step=step, bonus=bonus, leverage=bonus**2, mu=mu, **tables)
 
 

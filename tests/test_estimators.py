@@ -8,7 +8,7 @@ import reference
 
 import lcmdp_jax as lc
 from lcmdp_jax.core.horizon import Step
-from lcmdp_jax.estimators import Counts, Ridge
+from lcmdp_jax.estimators import Counts, Gram, Ridge
 
 
 def task_with(features):
@@ -62,6 +62,15 @@ def test_a_bonus_that_is_kept_up_to_date_is_never_too_small(length):
     assert (bonuses / expected).min() > 1 - 1e-3
     settled = 0 if length <= 1 else 400  # long features leave it cautious until each entry has been renewed
     np.testing.assert_allclose(bonuses[settled:], expected[settled:], rtol=1e-3)
+
+
+@pytest.mark.parametrize("rows", [2, 9])
+def test_leverage_agrees_with_float64_for_few_rows_and_for_many(rows):
+    samples, features = np.split(np.random.default_rng(2).normal(size=(4 + rows, 5)), [4])
+    gram = jax.lax.scan(Gram.add, Gram.empty(5), jnp.asarray(samples))[0]
+    solved = np.linalg.solve(np.eye(5) + samples.T @ samples, features.T)
+    expected = np.linalg.norm(solved, axis=0) * np.linalg.norm(samples, axis=1).max()
+    np.testing.assert_allclose(gram.leverage(jnp.asarray(features)), expected, rtol=1e-4)
 
 
 def test_counts_go_past_the_limit_of_float32():

@@ -116,7 +116,7 @@ def test_a_threshold_just_below_the_horizon_is_kept():
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "dim", "episodes"), [(lc.OPSE(), 96, 2500), (lc.BernsteinOPSE(), 640, 60)], ids=["OPSE", "Bernstein"]
+    ("algorithm", "dim", "episodes"), [(lc.OPSE(), 96, 2500), (lc.BernsteinOPSE(), 512, 100)], ids=["OPSE", "Bernstein"]
 )
 def test_the_bias_of_the_prior_is_allowed_for(algorithm, dim, episodes):
     family = functools.partial(lc.envs.hard.many_features, dim=dim)

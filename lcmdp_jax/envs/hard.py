@@ -146,7 +146,7 @@ def borrowed_variance(key: Array) -> CMDP:
 
 
 @compiled
-def many_features(key: Array, *, dim: int = 64) -> CMDP:
+def many_features(key: Array, *, dim: int = 48) -> CMDP:
     """A gamble that differs from the sure action by a little in every feature, all of which the prior pulls to zero."""
     risk_key, pay_key, share_key = jax.random.split(key, 3)
     risk, paid = uniform(risk_key, (), 0.7, 1.0), uniform(pay_key, (), 0.5, 0.9)

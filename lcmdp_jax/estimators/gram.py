@@ -47,7 +47,10 @@ class Gram(NamedTuple):
 
     def leverage(self, features: Float[Array, "... d"]) -> Float[Array, "..."]:
         """Bound `|features' inverse sample|` over all samples, by Cauchy-Schwarz."""
-        return _norm(project(inner(self.root.value.T, self.root.value.T), features)) * self.reach
+        root = self.root.value
+        if features.size < root.size:  # with fewer rows than features, forming the inverse would cost the most
+            return jnp.linalg.norm(inner(inner(features, root), root.T), axis=-1) * self.reach
+        return _norm(project(inner(root.T, root.T), features)) * self.reach
 
 
 def _norm(columns: Array) -> Array:
