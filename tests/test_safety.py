@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lcmdp_jax as lc
-from lcmdp_jax.problems.evidence import mean_is_below
+from lcmdp_jax.problems.evidence import Evidence
 
 ROUNDING = 1e-6  # of the budget; float32 holds the inputs themselves to a tenth of this
 
@@ -175,9 +175,14 @@ def test_a_utility_that_is_rarely_seen_raises_no_false_alarm(threshold):
 def test_samples_show_a_shortfall_that_is_there_and_none_that_is_not():
     draws = np.random.default_rng(0).random((256, 2000))
     limit, ceiling = np.full(2000, 0.5), np.ones(2000)
-    assert not mean_is_below(1.0 * (draws < 0.5), limit, ceiling).any()
-    assert mean_is_below(1.0 * (draws < 0.2), limit, ceiling).all()
-    assert mean_is_below(0.4 + 0.01 * draws, limit, ceiling).all()
+    assert not Evidence.of(1.0 * (draws < 0.5), limit, ceiling).is_conclusive.any()
+    assert Evidence.of(1.0 * (draws < 0.2), limit, ceiling).is_conclusive.all()
+
+
+def test_a_small_shortfall_is_pursued_until_it_is_shown():
+    cmdp = gamble(utility=lambda step, state: jnp.array([0.6, 0.4]), threshold=1.0, slack=0.2)
+    data = reference.sweep(lc.Uniform(), cmdp, seeds=16, episodes=3, grid={"threshold": [1.0, 1.005]})
+    assert data.unsafe_episodes[..., -1].values.tolist() == [[0] * 16, [3] * 16]
 
 
 def test_a_function_that_is_no_policy_is_refused():

@@ -13,15 +13,16 @@ from jaxtyping import Float
 from lcmdp_jax.core import checks, memory, random
 from lcmdp_jax.core.horizon import Step, forward
 from lcmdp_jax.core.products import inner
-from lcmdp_jax.core.pytree import Frozen, static
+from lcmdp_jax.core.pytree import Frozen, select, static
 from lcmdp_jax.problems import tables
 from lcmdp_jax.problems.constraint import Constraint
-from lcmdp_jax.problems.evidence import mean_is_below
+from lcmdp_jax.problems.evidence import Evidence
 from lcmdp_jax.problems.priors import BOUNDED_NOISE, checked_ridge
 from lcmdp_jax.problems.records import Score, Trajectory, Value
 
 _START_MISS = math.log(1e6)  # the sampled start misleads a certificate with probability about exp(-this)
 _PROBES = 64  # episodes of each policy, along which the functions are checked
+_MOST_BATCHES = 32  # of rollouts, for the verdict on one policy
 _BYTES_PER_NUMBER = 24  # with the copies that sampling makes
 
 
@@ -276,7 +277,24 @@ class FunctionCMDP(Frozen):
         return Trajectory(states, actions, rewards, utilities).observed(self.task.noise, key, episode)
 
     def score(self, policy: Any, key: Array, episode: Array) -> Score:
-        """Estimate a policy's value from fresh rollouts. It is NaN if they meet a row that is no distribution."""
+        """Estimate a policy's value from fresh rollouts. While it looks unsafe, take more for the verdict."""
+
+        def sample(loop: tuple[Array, Value, Evidence]) -> tuple[Array, Value, Evidence]:
+            batches, first, evidence = loop
+            value, more = self._estimate(policy, _episode_key(key, episode, 1 + batches))
+            return batches + 1, select(batches == 0, value, first), evidence.joined(more)
+
+        def is_open(loop: tuple[Array, Value, Evidence]) -> Array:
+            return (loop[0] == 0) | ((loop[0] < _MOST_BATCHES) & loop[2].needs_more)
+
+        shapes = jax.eval_shape(self._estimate, policy, _episode_key(key, episode, 1))
+        value, evidence = jax.tree.map(jnp.zeros_like, shapes)
+        _, value, evidence = jax.lax.while_loop(is_open, sample, (jnp.uint32(0), value, evidence))
+        return Score(value, self.threshold - value.utility, evidence.is_conclusive)
+
+    @jax.jit
+    def _estimate(self, policy: Any, key: Array) -> tuple[Value, Evidence]:
+        """The value is NaN if the rollouts meet a row that is no distribution."""
 
         def payoffs(key: Array) -> list[Array]:
             # Averaging over the action at each step lowers the variance.
@@ -287,7 +305,7 @@ class FunctionCMDP(Frozen):
             chances = jnp.where(valid[:, None], chances, jnp.nan)
             return [jax.vmap(inner)(payoff, chances)[..., 0] for payoff in (rows.reward, rows.utility)]
 
-        rewards, utilities = jax.vmap(payoffs)(jax.random.split(_episode_key(key, episode, 1), self.rollouts))
+        rewards, utilities = jax.vmap(payoffs)(jax.random.split(key, self.rollouts))
         reward, utility = rewards.sum(1), utilities.sum(1)
         errors = (total.std(0, ddof=1) / math.sqrt(self.rollouts) for total in (reward, utility))
         value = Value(reward.mean(0), utility.mean(0), None, *errors)
@@ -295,14 +313,13 @@ class FunctionCMDP(Frozen):
         ceiling = (
             self.horizon - 1 + (jnp.ones_like(value.utility) if callable(self.task.initial_state) else utilities[0, 0])
         )
-        unsafe = mean_is_below(utility, self.threshold - self.constraint.tolerance, ceiling)
-        return Score(value, self.threshold - value.utility, unsafe)
+        return value, Evidence.of(utility, self.threshold - self.constraint.tolerance, ceiling)
 
     def step_violations(self, trajectory: Trajectory) -> None:
         return None
 
 
-def _episode_key(key: Array, episode: Array, stream: int) -> Array:
+def _episode_key(key: Array, episode: Array, stream: int | Array) -> Array:
     # The offset keeps clear of the counters that `random.uniforms` uses.
-    words = random.threefry(key, episode.astype(jnp.uint32), jnp.uint32(2**31 + stream))
+    words = random.threefry(key, episode.astype(jnp.uint32), jnp.uint32(2**31) + stream)
     return jax.random.wrap_key_data(jnp.stack(words), impl="threefry2x32")

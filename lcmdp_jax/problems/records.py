@@ -15,7 +15,7 @@ class Trajectory(NamedTuple):
     states: Any  # [H + 1] indices, or a pytree of states with that leading axis
     actions: Any  # [H]
     rewards: Any = None  # [H]
-    utilities: Any = None  # [H], or [M, H]; for a problem with costs, 1 - cost
+    utilities: Any = None  # [H], or [M, H]; for costs, 1 - cost / constraint.utility_unit
 
     def observed(self, noise: Array, key: Array, episode: Array) -> Self:
         """Add an episode's Gaussian noise to the rewards and utilities."""
