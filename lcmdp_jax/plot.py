@@ -72,7 +72,8 @@ def tradeoff(data: xr.Dataset, ax: Axes | None = None) -> Axes:
         pairs, itertools.cycle(_COLOURS), itertools.cycle("osD^v")
     ):
         (x, x_error), (y, y_error) = mean_interval(violation), mean_interval(regret)
-        bars = ax.errorbar(float(x), float(y), float(y_error), float(x_error), fmt=marker, color=colour, capsize=3)
+        reach = [[float(np.minimum(x_error, x))], [float(x_error)]]  # a violation is never negative
+        bars = ax.errorbar(float(x), float(y), float(y_error), reach, fmt=marker, color=colour, capsize=3)
         handles.append((bars, label))
     _legend(ax, handles, title=f"Bars: {_confidence(final.regret)}")
     ax.set(xlabel=_label(data, "violation"), ylabel=_label(data, "regret"))

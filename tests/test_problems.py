@@ -43,6 +43,11 @@ def test_bad_input_is_named(arguments, message):
         lc.tabular_cmdp(**arguments)
 
 
+def test_a_task_takes_one_kind_of_constraint():
+    with pytest.raises(ValueError, match="the constraint was given as threshold and step_limit"):
+        lc.Task(safe_policy=[[1]], threshold=1, step_limit=0.5, slack=0, horizon=1)
+
+
 def test_bad_features_are_named():
     arrays = reference.linear()
     with pytest.raises(ValueError, match=r"\(features @ mu\)\[0, 0, 0\] sums to 2"):

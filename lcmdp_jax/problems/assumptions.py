@@ -81,7 +81,7 @@ def _check_linear(name: str, features: Any, table: Any, norm_bound: float) -> No
     weights = np.linalg.lstsq(rows, targets, rcond=1e-6)[0]
     misfit = abs(rows @ weights - targets).T.reshape(table.shape)
     fix = "a payoff that is learned must be linear in the features"
-    checks.refuse_where(misfit > _MISFIT, name, misfit, fix, "differs from its best linear fit by")
+    checks.refuse_where(misfit > _MISFIT * abs(targets).max(), name, misfit, fix, "differs from its best linear fit by")
     norms = np.linalg.norm(weights, axis=0).reshape(table.shape[:-2])
     fix = f"the confidence width assumes at most {norm_bound:.3g}, so scale the features up"
     checks.refuse_where(norms > norm_bound * (1 + _MISFIT), name, norms, fix, "has coefficients of norm")

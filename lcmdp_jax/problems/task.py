@@ -65,8 +65,6 @@ class Task(Frozen, Constrained):
         ridge: Any = None,
         horizon: int | None = None,
     ) -> None:
-        if step_limit is not None:  # it replaces any limit on the total
-            utility = threshold = None
         limits: dict[Kind, Any] = {"threshold": threshold, "budget": budget, "step_limit": step_limit}
         kind = tables.constraint_kind(utility, cost, limits, may_be_unknown=True)
         limit = tables.limit(kind, limits[kind])

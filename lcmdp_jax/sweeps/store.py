@@ -117,9 +117,8 @@ class Store:
     def commit(self, request: Request, batches: list[Batch], recorded: np.ndarray) -> None:
         """Record a request before any of it is run."""
         manifest = self.manifest
-        if len(batches) > len(self.batches) or request.episodes > (
-            self.saved.episodes if self.saved else manifest["episodes"]
-        ):
+        reached = self.saved.episodes if self.saved else manifest["episodes"]
+        if len(batches) > len(self.batches) or request.episodes > reached:
             # The runner would refuse the same records, but only after the study had been marked.
             horizon = request.source.samples[0].horizon
             for name, tile in itertools.product(request.algorithms, self._saved_tiles(request, only_asked=True)):
