@@ -16,7 +16,7 @@ TOO_LARGE = {
     "environment": "lc.envs.random_tabular(jax.random.key(0), states=10**5)",
     "seeds": "lc.sweep(lc.Uniform(), small, seeds=range(10**9), episodes=1)",
     "grid": "lc.sweep(lc.OPSE(), small, seeds=10**4, episodes=9, grid={'c_r': range(999), 'c_u': range(999)})",
-    "audit": "actions.audit(None, 'BernsteinOPSE', [], None, 0, 10**9, 1)",
+    "audit": "commands.audit(seeds=10**9)",
     "records": "lc.simulate(lc.Uniform(), small, jax.random.key(0), 10**9, record='all')",
     "header": "lc.load_problem('huge.npz')",
 }
@@ -24,7 +24,7 @@ WORKER = """
 import io, json, resource, signal, sys, zipfile
 import jax, numpy as np, psutil
 import lcmdp_jax as lc
-from lcmdp_jax.cli import actions
+from lcmdp_jax.cli import commands
 
 def table(states, horizon):
     ones = np.ones((states, 2))

@@ -54,6 +54,10 @@ class Holder:
         return state
 
 
+def on_host(rule):
+    return fixed(lambda: jax.pure_callback(rule, jax.ShapeDtypeStruct((), np.float32), vmap_method="sequential"))
+
+
 def scaled(factor):
     return factor * SHARE
 
@@ -64,8 +68,9 @@ def scaled(factor):
         (lambda: fixed(lambda: 0.25), lambda: fixed(lambda: 0.5)),
         (lambda: Holder(functools.partial(scaled, 1)), lambda: Holder(functools.partial(scaled, 2))),
         (lambda: Holder(lambda: jnp.sin(0.5)), lambda: Holder(lambda: jnp.cos(0.5))),
+        (lambda: on_host(lambda: np.float32(0.25)), lambda: on_host(lambda: np.float32(0.5))),
     ],
-    ids=["method", "partial", "field"],
+    ids=["method", "partial", "field", "callback"],
 )
 def test_an_edited_algorithm_is_refused_and_an_equal_one_resumes(first, edited, tmp_path):
     run = functools.partial(sweep, cmdp=dial(), seeds=1, episodes=3, out=tmp_path)
@@ -95,6 +100,17 @@ def test_an_edit_that_changes_one_late_seed_is_refused(library, tmp_path):
     with pytest.raises(ValueError, match=r"constraint\.limit\[\d+\] is 0\.7 there, and 0\.7001 here"):
         run(drawn(37))
     assert run(drawn(101)).equals(saved)  # an edit that changes none of these problems
+
+
+def test_an_edit_that_shows_only_at_a_grid_point_is_refused(tmp_path):
+    def drawn(power):
+        return lambda key, scale=1.0: dial().with_limit(scale**power)
+
+    dial()
+    run = functools.partial(sweep, lc.Uniform(), seeds=1, episodes=3, grid={"scale": [0.5]}, out=tmp_path)
+    run(drawn(1))
+    with pytest.raises(ValueError, match=r"is 0\.5 there, and 0\.25 here"):
+        run(drawn(2))
 
 
 def draw_with_rounding(key):

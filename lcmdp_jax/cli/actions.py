@@ -19,7 +19,6 @@ from lcmdp_jax.files.atomic import replacing
 from lcmdp_jax.files.paths import destination
 from lcmdp_jax.files.policies import save_solution
 from lcmdp_jax.reports.statistics import mean_interval, unsafe_runs
-from lcmdp_jax.sweeps.limits import refuse_too_many_seeds
 
 _PLOTS = ("overview", "curves", "heatmap", "tradeoff", "policy")
 
@@ -27,7 +26,7 @@ _PLOTS = ("overview", "curves", "heatmap", "tradeoff", "policy")
 def reproduce(tasks: list[str] | None, seeds: int, episodes: int, out: Path, bernstein: bool) -> None:
     families = lc.presets.PAPER_TASKS
     names = [checks.known_name("task", name, families) for name in dict.fromkeys(tasks or families)]
-    refuse_too_many_seeds(checks.count("seeds", seeds))
+    seeds = checks.count("seeds", seeds)
     algorithms = {
         name: lc.presets.paper(name) | ({"bernstein": lc.BernsteinOPSE()} if bernstein else {}) for name in names
     }
@@ -127,7 +126,7 @@ def audit(
     episodes: int,
 ) -> bool:
     """Print the audit, and return whether every run finished safely."""
-    refuse_too_many_seeds(checks.count("seeds", seeds))
+    seeds = checks.count("seeds", seeds)
     algorithm = build_algorithm({key: _value(text) for key, text in map(_assignment, settings)} | {"name": name})
     if problem is not None and families:
         raise ValueError("both a problem and --family were given; choose one")

@@ -12,6 +12,7 @@ import platformdirs
 import typer
 
 from lcmdp_jax.files.paths import located
+from lcmdp_jax.sweeps.seeds import refuse_too_many_seeds
 
 app = typer.Typer(
     help="Safe reinforcement learning in constrained MDPs. For a problem of your own, use BernsteinOPSE.",
@@ -49,6 +50,7 @@ def reproduce(
     bernstein: Annotated[bool, typer.Option("--bernstein", help="Add BernsteinOPSE, which we recommend.")] = False,
 ) -> None:
     """Draw the figure of the OPSE-LCMDP paper."""
+    refuse_too_many_seeds(seeds)
     _actions().reproduce(task, seeds, episodes, located(out), bernstein)
 
 
@@ -60,6 +62,7 @@ def run(
     episodes: Annotated[int | None, typer.Option(help="Use this many episodes, whatever the file says.")] = None,
 ) -> None:
     """Run a study, or resume or extend it."""
+    refuse_too_many_seeds(seeds or 0)
     _actions().run(located(study), _expanded(out), seeds, episodes)
 
 
@@ -104,6 +107,7 @@ def audit(
     episodes: Episodes = 10_000,
 ) -> None:
     """Measure how often an algorithm is unsafe. The exit status is 1 if any run was unsafe or failed."""
+    refuse_too_many_seeds(seeds)
     if not _actions().audit(_expanded(problem), algorithm, setting or [], family, first_seed, seeds, episodes):
         raise typer.Exit(1)
 

@@ -58,6 +58,7 @@ def _program_parts(node: Any) -> Iterator[Any]:
 
         for equation in jaxpr.eqns:
             yield from (equation.primitive.name, *read(equation.invars))
+            yield from _source_parts(equation.params.get("callback"))  # Python that the trace does not enter
             yield from _program_parts([equation.params[key] for key in sorted(equation.params.keys() - {"name"})])
             for variable in equation.outvars:
                 numbers[variable] = len(numbers)
@@ -129,7 +130,7 @@ def _referents(value: Any) -> list[Any]:
             return [type(value), *value]
     if hasattr(value, "__wrapped__"):  # a static method, or a compiled function
         return [value.__wrapped__]
-    return [type(value), getattr(value, "__dict__", None)]
+    return [type(value), object.__getstate__(value)]  # its attributes, slots included
 
 
 def _is_bookkeeping(part: Any) -> bool:

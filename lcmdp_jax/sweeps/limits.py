@@ -6,14 +6,9 @@ from lcmdp_jax import simulation
 from lcmdp_jax.core import memory
 from lcmdp_jax.problems.cmdp import CMDP
 from lcmdp_jax.sweeps.request import Request
+from lcmdp_jax.sweeps.seeds import PLACING_BYTES
 
-_BYTES_PER_SEED = 250  # of the lists and dicts that place each seed in its tile
 _FIXES = "use fewer seeds or grid points, record fewer episodes with record=, or leave out policies=True"
-
-
-def refuse_too_many_seeds(seeds: int) -> None:
-    """This needs no problem, so it does not wait for one to be drawn."""
-    memory.require(seeds * (_BYTES_PER_SEED + simulation.record_bytes(1)), f"{seeds:,} seeds", "use fewer")
 
 
 def refuse_large_results(request: Request, records: int, copies: int) -> None:
@@ -26,7 +21,7 @@ def refuse_large_results(request: Request, records: int, copies: int) -> None:
     policy = problem.task.safe_policy.size if request.policies else 0
     size = copies * runs * simulation.record_bytes(records, problem.constraint.count, policy)
     what = f"the results ({runs:,} runs with {records:,} records each)"
-    memory.require(size + _BYTES_PER_SEED * len(request.seeds), what, _FIXES)
+    memory.require(size + PLACING_BYTES * len(request.seeds), what, _FIXES)
 
 
 def tiles_that_fit(request: Request, width: int) -> int:

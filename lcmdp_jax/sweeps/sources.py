@@ -1,6 +1,5 @@
 """Where a sweep's problems come from: a list, or a function that draws one for each seed."""
 
-import contextlib
 import functools
 import inspect
 import operator
@@ -115,20 +114,28 @@ class Drawn:
         sample = draw(instance_key(0))
         check_problem(sample)
         self.samples, self.draw = [sample], draw
-        # The function may read a variable that has changed since JAX last traced it.
-        self.version = ""
-        with contextlib.suppress(jax.errors.JAXTypeError):  # a function written in NumPy cannot be traced
-            self.version = program_digest(draw, instance_key(0))
         parameters = inspect.signature(draw).parameters
         self._keywords = tuple(name for name, parameter in parameters.items() if isinstance(parameter.default, float))
         self.settings = list(dict.fromkeys([*_own_settings(sample), *self._keywords]))
+        self._versions = functools.cache(functools.partial(_version, draw))
+
+    def version(self, varied: Iterable[str]) -> str:
+        """Fingerprint the function as it is now, for any values of these settings. Empty if it cannot be traced."""
+        return self._versions(*(name for name in varied if name in self._keywords))
 
     def stacked(self, indices: Sequence[int], settings: Sequence[Settings], seeds: np.ndarray) -> Instance:
-        if self.version and len(seeds) > 1:
-            with contextlib.suppress(jax.errors.JAXTypeError):  # it may still need a grid's values on the host
-                return _draw_compiled(self.draw, self._keywords, self.version, seeds, stack(settings))
+        # The function may read a variable that has changed since JAX last compiled it.
+        if len(seeds) > 1 and (version := self.version(settings[0])):
+            return _draw_compiled(self.draw, self._keywords, version, seeds, stack(settings))
         drawn = (_draw(self.draw, self._keywords, *pair) for pair in zip(seeds, settings, strict=True))
         return stack([_adjust_compiled(*pair) for pair in drawn])
+
+
+def _version(draw: Callable[..., Problem], *keywords: str) -> str:
+    try:
+        return program_digest(lambda key, own: draw(key, **own), instance_key(0), dict.fromkeys(keywords, 1.0))
+    except jax.errors.JAXTypeError:  # it is written in NumPy, or needs a grid's values on the host
+        return ""
 
 
 def _draw(draw: Any, keywords: tuple[str, ...], seed: Any, settings: Settings) -> tuple[Problem, Settings]:

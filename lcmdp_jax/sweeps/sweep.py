@@ -20,6 +20,7 @@ from lcmdp_jax.sweeps.request import Request, read_request, read_seeds
 from lcmdp_jax.sweeps.results import Results
 from lcmdp_jax.sweeps.runner import Runner, local_devices, thread_count
 from lcmdp_jax.sweeps.scope import Scope
+from lcmdp_jax.sweeps.seeds import refuse_too_many_seeds
 from lcmdp_jax.sweeps.store import Store, open_store
 
 
@@ -54,7 +55,7 @@ def sweep(
         progress: Show a progress bar.
     """
     seeds = read_seeds(seeds)
-    limits.refuse_too_many_seeds(len(seeds))
+    refuse_too_many_seeds(len(seeds))
     request = read_request(algorithm, cmdp, seeds, episodes, grid, policies)
     # Saving takes a second copy of the results.
     limits.refuse_large_results(request, record_count(request.episodes, record), copies=1 if out is None else 2)
