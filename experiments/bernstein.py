@@ -78,7 +78,8 @@ def others() -> None:
         }
         found = lc.audit(algorithm, families, seeds=256, progress=False)
         counts = found[["runs", "unsafe_runs", "failed", "idle_runs"]].sum()
-        rows.append({"algorithm": type(algorithm).__name__, "families": len(families), **counts})
+        titled = counts.rename({"unsafe_runs": "unsafe", "idle_runs": "never left the safe policy"})
+        rows.append({"algorithm": type(algorithm).__name__, "families": len(families), **titled})
     show("256 runs of 10,000 episodes in each family that the learner can run", rows)
 
 
