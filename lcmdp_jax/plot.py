@@ -170,9 +170,8 @@ def _band_key(values: xr.DataArray) -> list[tuple[Any, str]]:
 
 def _confidence(values: xr.DataArray) -> str:
     count, units = replicates(values)
-    return f"{CONFIDENCE:.0%} confidence, " + (
-        f"{count:,} runs" if units == "seeds" else f"means of {count:,} problems"
-    )
+    behind = f" {count:,} runs" if units == "seeds" else f"\nmeans of {count:,} problems"
+    return f"{CONFIDENCE:.0%} confidence,{behind}"
 
 
 def _legend(parent: Any, entries: list[tuple[Any, str]], **options: Any) -> None:
