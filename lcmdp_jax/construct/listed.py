@@ -57,7 +57,7 @@ def tabular_cmdp(
     if table.ndim not in (3, 4) or table.shape[-1] != table.shape[-3] or table.size == 0:
         raise ValueError(f"transitions has shape {table.shape}, but needs (H, S, A, S), or (S, A, S) if stationary")
     kernel = TableKernel(checks.distributions("transitions", table).reshape(-1, *table.shape[-3:]))
-    stated = _stated(utility, cost, threshold=threshold, budget=budget, step_limit=step_limit)
+    stated = tables.stated_constraint(utility, cost, threshold, budget, step_limit)
     return _assemble(kernel, {"transitions": (table, -4)}, reward, stated, initial_state, safe_policy, horizon, noise)
 
 
@@ -91,7 +91,7 @@ def linear_cmdp(
         _check_product(*kernel)
     if tables.is_one_hot(features):
         kernel = TableKernel(checks.distributions("mu", mu).reshape(-1, states, actions, states))
-    stated = _stated(utility, cost, threshold=threshold, budget=budget, step_limit=step_limit)
+    stated = tables.stated_constraint(utility, cost, threshold, budget, step_limit)
     return _assemble(kernel, {"mu": (mu, -3)}, reward, stated, initial_state, safe_policy, horizon, noise)
 
 
@@ -111,13 +111,6 @@ def _check_product(features: Any, mu: Any) -> None:
                 state, action, arrived = np.unravel_index(rows.argmin(), rows.shape)
                 place = f"[{step}, {block[state]}, {action}, {arrived}]"
                 raise ValueError(f"{name}{place} is {rows.min():.7g}; a probability cannot be negative")
-
-
-def _stated(utility: Any, cost: Any, **limits: Any) -> tuple[Kind, str, Any, Any]:
-    """Return the kind of the constraint, the name of its payoff, the payoff and the limit."""
-    kind = tables.constraint_kind(utility, cost, limits)  # type: ignore[arg-type]
-    name, payoff = ("utility", utility) if kind == "threshold" else ("cost", cost)
-    return kind, name, checks.real_array(name, payoff), tables.limit(kind, limits[kind])
 
 
 def _assemble(

@@ -13,8 +13,11 @@ from lcmdp_jax.problems.constraint import Kind
 _BYTES_PER_ENTRY = 32  # of each table, with the copies that building and solving a problem make
 
 
-def constraint_kind(utility: Any, cost: Any, limits: dict[Kind, Any], may_be_unknown: bool = False) -> Kind:
-    """Return the kind of constraint that a constructor's arguments state."""
+def stated_constraint(
+    utility: Any, cost: Any, threshold: Any, budget: Any, step_limit: Any, may_be_unknown: bool = False
+) -> tuple[Kind, str, Any, Any]:
+    """Return the kind of constraint that a constructor was given, the name of its payoff, the payoff and the limit."""
+    limits: dict[Kind, Any] = {"threshold": threshold, "budget": budget, "step_limit": step_limit}
     payoffs = [name for name, table in (("utility", utility), ("cost", cost)) if table is not None]
     kinds = [kind for kind, limit in limits.items() if limit is not None]
     matching = ["utility" if kinds == ["threshold"] else "cost"]
@@ -23,7 +26,9 @@ def constraint_kind(utility: Any, cost: Any, limits: dict[Kind, Any], may_be_unk
             f"the constraint was given as {' and '.join([*payoffs, *kinds]) or 'nothing'}; "
             "pass utility= with threshold=, cost= with budget=, or cost= with step_limit="
         )
-    return kinds[0]
+    kind = kinds[0]
+    name, table = ("utility", utility) if kind == "threshold" else ("cost", cost)
+    return kind, name, None if table is None else checks.real_array(name, table), limit(kind, limits[kind])
 
 
 def refuse_if_too_large(shape: tuple[int, ...], constraints: int = 1, other_entries: int = 0) -> None:

@@ -12,7 +12,7 @@ from lcmdp_jax.core.numerics import indicator, pick
 from lcmdp_jax.core.products import inner
 from lcmdp_jax.core.pytree import Frozen, static
 from lcmdp_jax.problems import tables
-from lcmdp_jax.problems.constraint import Constrained, Constraint, Kind
+from lcmdp_jax.problems.constraint import Constrained, Constraint
 from lcmdp_jax.problems.priors import BOUNDED_NOISE, checked_ridge
 
 
@@ -65,14 +65,13 @@ class Task(Frozen, Constrained):
         ridge: Any = None,
         horizon: int | None = None,
     ) -> None:
-        limits: dict[Kind, Any] = {"threshold": threshold, "budget": budget, "step_limit": step_limit}
-        kind = tables.constraint_kind(utility, cost, limits, may_be_unknown=True)
-        limit = tables.limit(kind, limits[kind])
-        given = {"features": features, "reward": reward, "utility": utility, "cost": cost, "safe_policy": safe_policy}
-        features, reward, utility, cost, safe = (x if x is None else checks.real_array(n, x) for n, x in given.items())
+        kind, name, payoff, limit = tables.stated_constraint(
+            utility, cost, threshold, budget, step_limit, may_be_unknown=True
+        )
+        given = {"features": features, "reward": reward, "safe_policy": safe_policy}
+        features, reward, safe = (x if x is None else checks.real_array(n, x) for n, x in given.items())
         if safe is None or safe.ndim not in (2, 3):
             raise ValueError("safe_policy must have shape (H, S, A), or (S, A) if stationary")
-        name, payoff = ("utility", utility) if kind == "threshold" else ("cost", cost)
         stepped = {name: (payoff if payoff is not None and payoff.ndim > limit.ndim + 2 else None, -3)}
         horizon = tables.find_horizon(horizon, safe_policy=(safe, -3), reward=(reward, -3), **stepped)
         shape = (horizon, *safe.shape[-2:])

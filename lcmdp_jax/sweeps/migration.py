@@ -1,6 +1,5 @@
 """Continuing a study folder of format 1."""
 
-import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from lcmdp_jax.core.random import instance_key
 from lcmdp_jax.planning.exact import score
 from lcmdp_jax.problems.cmdp import CMDP
 from lcmdp_jax.simulation import Problem
+from lcmdp_jax.sweeps.identity import digest
 from lcmdp_jax.sweeps.request import Request
 from lcmdp_jax.sweeps.sources import Drawn, Instance
 
@@ -55,10 +55,7 @@ def _digests(problems: Sequence[Problem]) -> Iterator[str]:
     """Yield the fingerprints that format 1 may have given some problems: the bits of their fields, in its order."""
     forms = [list(_fields(problem)) for problem in problems]
     for choice in itertools.islice(itertools.product(*forms), 1024):
-        running = hashlib.sha256()
-        for leaf in jax.tree.leaves(choice):
-            running.update(repr(np.shape(leaf)).encode() + np.asarray(leaf).tobytes())
-        yield running.hexdigest()[:32]
+        yield digest(map(np.asarray, jax.tree.leaves(choice)))
 
 
 def _fields(problem: Problem) -> Iterator[Any]:

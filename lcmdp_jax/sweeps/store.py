@@ -1,10 +1,9 @@
 """A study's folder: `study.json`, its problems, a file for each tile, and `results.nc` once it has finished."""
 
 import contextlib
-import functools
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +37,7 @@ class Store:
         self.saved: Scope | None = None  # what `results.nc` holds
         self.code: dict[str, dict[str, str]] = {}  # of this call's algorithms
         self._listed = ""  # the digest of the problems that all the seeds share
-        self._unsaved: list[Callable[[], None]] = []  # writes that wait until the request has been admitted
+        self._unsaved: SavedProblems | None = None  # written once the request has been admitted
         if paths.is_study(folder):
             self.manifest = manifests.read_manifest(folder)
             self.saved = Scope.of_file(folder / paths.RESULTS_NAME)
@@ -88,7 +87,7 @@ class Store:
         if saved is None:
             for tile in self._saved_tiles(request):
                 self._progress_of_all(request, tile, self._listed)
-            self._unsaved.append(functools.partial(given.save, path))
+            self._unsaved = given
             return source
         self._refuse(saved.difference(given))
         return source if self._listed == given.digest() else source.like(filled(source.named, saved.arrays))
@@ -130,8 +129,8 @@ class Store:
         manifest["episodes"] = max(manifest["episodes"], request.episodes)
         manifest["batches"] = [batch._replace(seeds=list(batch.seeds))._asdict() for batch in batches]
         if jax.process_index() == 0:
-            for write in self._unsaved:
-                write()
+            if self._unsaved is not None:
+                self._unsaved.save(self._problem_path(_LISTED))
             manifests.write_manifest(self.folder, manifest)
 
     def finish(self, request: Request, scope: Scope, data: xr.Dataset) -> None:
