@@ -53,9 +53,9 @@ class ShermanMorrison(NamedTuple):
         return ShermanMorrison(inverse, self.sums + x[:, :, None] * indicator(seen.states[1:], (task.states,))[:, None])
 
     def at(self, task: lc.Task, step: Step) -> RidgeStage:
-        features, inverse = step.rows(task.features), step.during(self.inverse)
+        features, inverse = step.take_states(task.features), step.take_step(self.inverse)
         bonus = jnp.sqrt((inner(features, inverse) * features).sum(-1))
-        mu = None if step.is_last else inner(inverse, step.during(self.sums).T)
+        mu = None if step.is_last else inner(inverse, step.take_step(self.sums).T)
         reward, safety = known_payoffs(task, step)
         tables = {"reward": reward, "safety": safety, "constraint": task.constraint, "features": features}
         return RidgeStage(step=step, bonus=bonus, leverage=bonus**2, mu=mu, **tables)

@@ -2,6 +2,8 @@ from . import envs as envs
 from . import estimators as estimators
 from . import plot as plot
 from . import presets as presets
+from ._xla.compiler import jit as jit
+from ._xla.switch import plain_vmap as plain_vmap
 from .algorithms.base import Algorithm as Algorithm
 from .algorithms.baselines import AlwaysSafe as AlwaysSafe
 from .algorithms.baselines import Uniform as Uniform
@@ -16,7 +18,7 @@ from .algorithms.opse import OPSE as OPSE
 from .construct.functions import function_cmdp as function_cmdp
 from .construct.listed import linear_cmdp as linear_cmdp
 from .construct.listed import tabular_cmdp as tabular_cmdp
-from .core.compiler import jit as jit
+from .core.random import learner_key as learner_key
 from .core.random import run_key as run_key
 from .envs.toy_text import from_gymnasium as from_gymnasium
 from .files.policies import load_policy as load_policy

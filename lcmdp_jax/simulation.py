@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from lcmdp_jax._xla.tiles import WORKING_COPIES, size_in_bytes, with_tiled_vmap
 from lcmdp_jax.algorithms.base import MOST_ATTEMPTS, Algorithm, as_algorithm, one_attempt
 from lcmdp_jax.core import checks, memory
 from lcmdp_jax.core.numerics import Compensated
 from lcmdp_jax.core.pytree import in_float64, in_working_precision, select
-from lcmdp_jax.core.tiles import WORKING_COPIES, size_in_bytes, with_tiled_vmap
 from lcmdp_jax.planning.exact import solve
 from lcmdp_jax.problems.cmdp import CMDP
 from lcmdp_jax.problems.functional import FunctionCMDP
@@ -119,7 +119,7 @@ def begin(setup: Setup) -> Run:
         jnp.zeros_like, jax.eval_shape(lambda: _attempt(setup, jnp.zeros(2, jnp.uint32), learner, jnp.int32(0))[2:])
     )
     tallies = counts | {"worst_shortfall": jnp.full_like(problem.slack, -jnp.inf)}
-    totals = {name: Compensated.of(zero) for name, zero in gains.items()}
+    totals = {name: Compensated.starting_at(zero) for name, zero in gains.items()}
     return Run(learner, jnp.int32(0), jnp.int32(0), ~(problem.slack >= 0).all(), totals, tallies, latest)
 
 
@@ -131,7 +131,7 @@ def advance(setup: Setup, key: Array, run: Run, stops: Array) -> tuple[Run, dict
     """
     problem = setup.problem
     if isinstance(problem, CMDP) and isinstance(problem.kernel, LinearKernel):
-        setup = setup._replace(problem=problem.replace(kernel=ColumnKernel.of(problem.kernel)))
+        setup = setup._replace(problem=problem.replace(kernel=ColumnKernel.from_kernel(problem.kernel)))
 
     def turn(run: Run) -> Run:
         done, (searching, taught), gains, counts, latest = _attempt(setup, key, run.learner, run.episode)

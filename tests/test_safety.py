@@ -175,8 +175,8 @@ def test_a_utility_that_is_rarely_seen_raises_no_false_alarm(threshold):
 def test_samples_show_a_shortfall_that_is_there_and_none_that_is_not():
     draws = np.random.default_rng(0).random((256, 2000))
     limit, ceiling = np.full(2000, 0.5), np.ones(2000)
-    assert not Evidence.of(1.0 * (draws < 0.5), limit, ceiling).is_conclusive.any()
-    assert Evidence.of(1.0 * (draws < 0.2), limit, ceiling).is_conclusive.all()
+    assert not Evidence.from_samples(1.0 * (draws < 0.5), limit, ceiling).is_conclusive.any()
+    assert Evidence.from_samples(1.0 * (draws < 0.2), limit, ceiling).is_conclusive.all()
 
 
 def test_a_small_shortfall_is_pursued_until_it_is_shown():

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from lcmdp_jax._xla.packing import Packed, packed
+from lcmdp_jax._xla.tiles import WORKING_COPIES, size_in_bytes
 from lcmdp_jax.core import checks, memory
-from lcmdp_jax.core.packing import Packed, packed
 from lcmdp_jax.core.pytree import Frozen, in_working_precision, is_concrete, static
-from lcmdp_jax.core.tiles import WORKING_COPIES, size_in_bytes
 from lcmdp_jax.problems.records import Decision, Trajectory
 from lcmdp_jax.problems.trajectories import checked_trajectory
 

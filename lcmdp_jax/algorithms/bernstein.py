@@ -8,7 +8,7 @@ from jax import Array
 from lcmdp_jax.algorithms.scales import Scales, prior_pull
 from lcmdp_jax.algorithms.softmax import SoftmaxLearner, Values
 from lcmdp_jax.core.numerics import softmax_policy
-from lcmdp_jax.core.products import combine, mean_under
+from lcmdp_jax.core.products import mean_under, weighted_sum
 from lcmdp_jax.estimators import Stage
 
 _EPISODES_BEFORE_DOUBT = 3000
@@ -63,8 +63,8 @@ class BernsteinOPSE(SoftmaxLearner):
         unit = stage.constraint.unit
         repaid = self.compensation * (jnp.minimum(multiplier * unit, 1) + 0.2) / (multiplier.size * unit)
         q_safety = stage.safety + next_safety
-        q_reward = stage.reward - next_loss + combine(repaid, penalty)
-        policy, entropy = softmax_policy(q_reward + combine(multiplier, q_safety), self.kappa)
+        q_reward = stage.reward - next_loss + weighted_sum(repaid, penalty)
+        policy, entropy = softmax_policy(q_reward + weighted_sum(multiplier, q_safety), self.kappa)
         return policy, Values(mean_under(policy, q_reward) + self.kappa * entropy, mean_under(policy, q_safety))
 
     def in_episode(self, played: Array) -> Self:
@@ -73,7 +73,7 @@ class BernsteinOPSE(SoftmaxLearner):
         return self.replace(kappa=self.kappa * jnp.sqrt(self.cooling / (self.cooling + played)), optimism=optimism)
 
     def resolve(self, task: Any) -> Self:
-        scales, log = Scales.of(task), jnp.log(3 / self.delta)
+        scales, log = Scales.from_task(task), jnp.log(3 / self.delta)
         return self.derive(
             z=jnp.sqrt(2 * log),
             c=log,

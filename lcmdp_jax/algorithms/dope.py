@@ -40,7 +40,7 @@ class DOPE(ExtendedLearner):
         return Box(centre, radius, task.reward + by_step(self.c_r) * total, safety - by_step(self.c_u) * total)
 
     def resolve(self, task: Task) -> Self:
-        scales = Scales.of(task)
+        scales = Scales.from_task(task)
         if self.published:
             log = jnp.log(2.0 * task.safe_policy.size * self.planned / self.delta)
             constants = {"c_r": task.horizon**2 * scales.unit / scales.slack, "c_u": task.horizon * scales.unit}

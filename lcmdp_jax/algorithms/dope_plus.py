@@ -46,7 +46,7 @@ class DOPEPlus(ExtendedLearner):
     per_step = ("deviation_scale", "count_scale")
 
     def box(self, task: Task, counts: Counts) -> Box:
-        scales = Scales.of(task, self.learn_payoffs)
+        scales = Scales.from_task(task, self.learn_payoffs)
         log, constant, per_count = self._published_terms(task)
         visits = counts.visits.astype(float)
         n, seen = jnp.maximum(visits - 1, 1), jnp.maximum(visits, 1)
@@ -80,7 +80,7 @@ class DOPEPlus(ExtendedLearner):
         return log, constant, 2 * jnp.sqrt(horizon * episodes / actions) * log + eta
 
     def resolve(self, task: Task) -> Self:
-        scales, (log, constant, per_count) = Scales.of(task, self.learn_payoffs), self._published_terms(task)
+        scales, (log, constant, per_count) = Scales.from_task(task, self.learn_payoffs), self._published_terms(task)
         if self.published:
             penalties = dict.fromkeys(("deviation_scale", "constant_scale", "count_scale"), scales.unit)
             return self.derive(**dict.fromkeys(self.derived_settings(), 1.0) | penalties)

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from lcmdp_jax._xla.compiler import store
 from lcmdp_jax.algorithms.base import BuiltIn, checked_init, checked_update
 from lcmdp_jax.algorithms.decisions import certified_or_safe
-from lcmdp_jax.core.compiler import store
 from lcmdp_jax.core.horizon import Step, backward
-from lcmdp_jax.core.products import combine, inner, mean_under
+from lcmdp_jax.core.products import inner, mean_under, weighted_sum
 from lcmdp_jax.core.pytree import select
 from lcmdp_jax.estimators import Counts
 from lcmdp_jax.planning import vertices
@@ -37,13 +37,13 @@ def solve_extended(task: Task, box: Box) -> tuple[Float[Array, "H S A"], vertice
     room, spare = jnp.minimum(box.centre + box.radius, 1) - lower, 1 - lower.sum(-1)
 
     def best_rows(step: Step, rank: Array) -> Float[Array, "S A S"]:
-        floor, width = (step.rows(step.during(table)) for table in (lower, room))
-        return store(floor + _pour(step.of(spare), width, rank))
+        floor, width = (step.take_states(step.take_step(table)) for table in (lower, room))
+        return store(floor + _pour(step.take_step_and_states(spare), width, rank))
 
     def furthest(weights: tuple[Array, Array]) -> vertices.Vertex:
         def backup(step: Step, following: tuple[Array, Array]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
             rank = _rank(store(weights[0] * following[0] + weights[1] * following[1]))
-            q_reward, q_safety = step.of(box.reward), step.of(box.safety)
+            q_reward, q_safety = step.take_step_and_states(box.reward), step.take_step_and_states(box.safety)
             if not step.is_last:
                 rows = best_rows(step, rank)
                 q_reward, q_safety = q_reward + inner(following[0], rows), q_safety + inner(following[1], rows)
@@ -57,7 +57,9 @@ def solve_extended(task: Task, box: Box) -> tuple[Float[Array, "H S A"], vertice
         # The search carries the ranks alone, which are far smaller than the kernel that they determine.
         policy, ranks = plan
         return vertices.occupancies(
-            lambda step, visits: combine(visits, best_rows(step, step.during(ranks))), task.initial_state, policy
+            lambda step, visits: weighted_sum(visits, best_rows(step, step.take_step(ranks))),
+            task.initial_state,
+            policy,
         )
 
     edge = vertices.find_edge(furthest, task.constraint.target(task.slack).reshape(()))

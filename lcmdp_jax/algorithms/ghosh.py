@@ -11,7 +11,7 @@ from jax import Array
 from lcmdp_jax.algorithms.scales import Scales
 from lcmdp_jax.algorithms.softmax import SoftmaxLearner, Values
 from lcmdp_jax.core.numerics import softmax_policy
-from lcmdp_jax.core.products import combine, mean_under
+from lcmdp_jax.core.products import mean_under, weighted_sum
 from lcmdp_jax.core.pytree import static
 from lcmdp_jax.estimators import Stage
 from lcmdp_jax.planning.search import Evaluate, Goal, Search, Trial
@@ -35,11 +35,11 @@ class Ghosh2024(SoftmaxLearner):
         unit = leading(stage.constraint.unit, stage.safety)
         height = stage.predict(fits.safety) + unit * jnp.broadcast_to(bonus, stage.safety.shape)
         q_safety = stage.safety + stage.least_to_come(stage.safety) + jnp.clip(height, 0, steps * unit)
-        policy, _ = softmax_policy(q_reward + combine(multiplier, q_safety), self.kappa)
+        policy, _ = softmax_policy(q_reward + weighted_sum(multiplier, q_safety), self.kappa)
         return policy, Values(mean_under(policy, q_reward), mean_under(policy, q_safety))
 
     def resolve(self, task: Any) -> Self:
-        scales = Scales.of(task)
+        scales = Scales.from_task(task)
         return self.derive(
             c=task.horizon / 4, kappa=0.05 * scales.reward_spread, lambda_max=scales.lambda_max(task.horizon)
         )
@@ -96,7 +96,7 @@ class Ghosh2022(Ghosh2024):
         return _OneStep(optimizer=self.optimizer, step_size=step_size, tightening=self.tightening / unit)
 
     def resolve(self, task: Any) -> Self:
-        scales = Scales.of(task)
+        scales = Scales.from_task(task)
         resolved = self.derive(lambda_max=2 * task.horizon / scales.slack)
         if self.optimizer is None and self.step_size is None:
             longest = task.horizon * scales.unit

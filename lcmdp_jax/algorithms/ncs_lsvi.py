@@ -54,8 +54,8 @@ class NCSLSVI(BuiltIn):
 
         def backup(step: Step, following: Array) -> tuple[Array, Array]:
             stage, offsets = state.ridge.at(task, step), _offsets(task, step)
-            doubt = learner.beta2 * jax.tree.map(step.during, state.cost_gram).bonus(offsets)
-            allowed = inner(step.during(state.cost_weights.value)[:, 0], offsets) + doubt <= task.step_limit
+            doubt = learner.beta2 * jax.tree.map(step.take_step, state.cost_gram).bonus(offsets)
+            allowed = inner(step.take_step(state.cost_weights.value)[:, 0], offsets) + doubt <= task.step_limit
             q = stage.reward + stage.predict(stage.fit(following)) + learner.beta1 * stage.bonus + gain * doubt
             q = jnp.where(allowed, q, -jnp.inf)
             greedy = indicator(q.argmax(-1), (task.actions,))
@@ -86,7 +86,7 @@ class NCSLSVI(BuiltIn):
     @checked_init
     def init(self, task: Task) -> NCSState:
         gram = Gram.empty(task.dim, task.ridge, task.horizon)
-        weights = Compensated.of(jnp.zeros((task.horizon, task.dim, 1)))
+        weights = Compensated.starting_at(jnp.zeros((task.horizon, task.dim, 1)))
         return NCSState(Ridge.empty(task, task.states, learn_payoffs=True), gram, weights, jnp.int32(0))
 
     @checked_update
@@ -101,5 +101,5 @@ class NCSLSVI(BuiltIn):
 
 def _offsets(task: Task, step: Step) -> Float[Array, "S A d"]:
     """Return each action's features less those of the safe action."""
-    features = step.rows(task.features)
-    return features - (step.of(task.safe_policy)[..., None] * features).sum(1, keepdims=True)
+    features = step.take_states(task.features)
+    return features - (step.take_step_and_states(task.safe_policy)[..., None] * features).sum(1, keepdims=True)

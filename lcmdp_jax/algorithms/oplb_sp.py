@@ -61,7 +61,7 @@ class OPLBSP(BuiltIn):
         if self.c_u is None:
             width = jnp.sqrt(task.dim * jnp.log(4.0 * self.planned / self.delta))
             resolved = resolved.derive(c_u=resolved.norm_bound * jnp.sqrt(task.ridge) + task.noise * width)
-        scales = Scales.of(task, hidden=True)
+        scales = Scales.from_task(task, hidden=True)
         ratio = 1 + 2 * resolved.norm_bound * scales.unit / scales.slack if self.published else 2
         return resolved.derive(c_r=ratio * resolved.c_u)
 

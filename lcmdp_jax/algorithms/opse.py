@@ -9,7 +9,7 @@ from jax import Array
 from lcmdp_jax.algorithms.scales import Scales, in_proportion, prior_pull
 from lcmdp_jax.algorithms.softmax import SoftmaxLearner, Values
 from lcmdp_jax.core.numerics import softmax_policy
-from lcmdp_jax.core.products import combine, mean_under
+from lcmdp_jax.core.products import mean_under, weighted_sum
 from lcmdp_jax.core.pytree import static
 from lcmdp_jax.estimators import Stage
 from lcmdp_jax.problems.assumptions import check_linear_payoffs
@@ -50,7 +50,7 @@ class OPSE(SoftmaxLearner):
             reward = jnp.clip(reward + self.c_payoff * beta, 0, 1)
             utility = stage.utility - self.c_payoff * jnp.broadcast_to(beta, safety.shape)
             safety = constraint.from_utility(jnp.clip(utility, 0, 1))
-        c_r, c_u, c_dagger = (stage.step.during(jnp.atleast_1d(c)) for c in (self.c_r, self.c_u, self.c_dagger))
+        c_r, c_u, c_dagger = (stage.step.take_step(jnp.atleast_1d(c)) for c in (self.c_r, self.c_u, self.c_dagger))
         steps = stage.step.remaining + self.clip_slack
         most_reward = steps * (1 + self.kappa * math.log(beta.shape[-1]))
 
@@ -60,12 +60,12 @@ class OPSE(SoftmaxLearner):
         )
         height = stage.predict(fits.safety) - c_u * in_proportion(constraint, beta, self.learn_payoffs)
         q_safety = safety + stage.least_to_come(safety) + jnp.clip(height, 0, leading(steps * constraint.unit, safety))
-        policy, entropy = softmax_policy(q_dagger + q_reward + combine(multiplier, q_safety), self.kappa)
+        policy, entropy = softmax_policy(q_dagger + q_reward + weighted_sum(multiplier, q_safety), self.kappa)
         v_reward = mean_under(policy, q_reward) + self.kappa * entropy
         return policy, Values(v_reward, mean_under(policy, q_safety), mean_under(policy, q_dagger))
 
     def resolve(self, task: Any) -> Self:
-        scales = Scales.of(task, hidden=self.learn_payoffs)
+        scales = Scales.from_task(task, hidden=self.learn_payoffs)
         optimism = scales.reward * task.horizon / 2
         resolved, spread = self.derive(c_prior=prior_pull(task)), scales.safety_spread
         resolved = resolved.derive(

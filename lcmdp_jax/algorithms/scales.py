@@ -34,7 +34,7 @@ class Scales(NamedTuple):
     slack: Array  # the least over the constraints, and never zero
 
     @classmethod
-    def of(cls, task: Any, hidden: bool = False) -> "Scales":
+    def from_task(cls, task: Any, hidden: bool = False) -> "Scales":
         """Read the scales from the task's tables. Without tables, or if they are `hidden`, assume the whole range."""
         constraint, one = task.constraint, jnp.ones(())
         units = units_of(constraint, hidden)

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from lcmdp_jax._xla.packing import Packed, packed
 from lcmdp_jax.algorithms.base import BuiltIn, checked_init, plan_by_attempts
 from lcmdp_jax.algorithms.decisions import certified_or_safe, claiming
 from lcmdp_jax.core.horizon import Step, backward
 from lcmdp_jax.core.numerics import pick
-from lcmdp_jax.core.packing import Packed, packed
 from lcmdp_jax.core.pytree import Frozen, static
 from lcmdp_jax.estimators import Estimator, Replay, Ridge, Stage, empty_estimator
 from lcmdp_jax.estimators.replay import ReplayStage

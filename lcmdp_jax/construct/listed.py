@@ -149,7 +149,7 @@ def _assemble(
 def _complete(kind: Kind, payoff: Any, limit: Any, safe_policy: Any, **fields: Any) -> CMDP:
     """Derive the fields that the user did not give."""
     reward = fields["reward"]
-    constraint, one = Constraint.of(kind, payoff, limit, len(reward)), jnp.ones((), reward.dtype)
+    constraint, one = Constraint.from_payoff(kind, payoff, limit, len(reward)), jnp.ones((), reward.dtype)
     blank: dict[str, Any] = {"safe_policy": jnp.zeros_like(reward), "slack": jnp.zeros_like(limit)}
     cmdp = CMDP(
         constraint=constraint, ridge=ridge_for_kernel(fields["kernel"]), units=Units(one, 0 * one), **blank, **fields

@@ -35,23 +35,23 @@ class Step(NamedTuple):
         """Whether this is known, while tracing, to be the last step."""
         return isinstance(self.number, int) and self.number == self.horizon - 1
 
-    def during(self, table: Array, axis: int = 0) -> Array:
+    def take_step(self, table: Array, axis: int = 0) -> Array:
         """Take this step from the step axis of a table. An axis of length 1 serves every step."""
         return pick(table, 0 if table.shape[axis] == 1 else self.number, axis)
 
     def entry(self, table: Array, *indices: Array) -> Array:
-        """Return `during(table)[indices]`, without first copying the step out of the table."""
+        """Return `take_step(table)[indices]`, without first copying the step out of the table."""
         if isinstance(self.number, int) or len(table) == 1:
-            return entry(self.during(table), *indices)
+            return entry(self.take_step(table), *indices)
         return entry(table, self.number, *indices)
 
-    def rows(self, table: Array, axis: int = 0) -> Array:
+    def take_states(self, table: Array, axis: int = 0) -> Array:
         """Narrow the state axis of a table to the states being evaluated."""
         return table if self.only_state is None else jnp.expand_dims(pick(table, self.only_state, axis), axis)
 
-    def of(self, table: Array) -> Array:
+    def take_step_and_states(self, table: Array) -> Array:
         """Take this step and these states from a table `[..., H, S, A]`."""
-        return self.rows(self.during(table, -3), -2)
+        return self.take_states(self.take_step(table, -3), -2)
 
 
 def backward(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from lcmdp_jax.core.compiler import store
+from lcmdp_jax._xla.compiler import store
 
 
 def indicator(index: Array, shape: tuple[int, ...]) -> Array:
@@ -37,7 +37,7 @@ class Compensated(NamedTuple):
     residue: Array
 
     @classmethod
-    def of(cls, value: Array) -> Self:
+    def starting_at(cls, value: Array) -> Self:
         return cls(value, jnp.zeros_like(value))
 
     def add(self, term: Array) -> Self:
@@ -49,9 +49,9 @@ class Compensated(NamedTuple):
 def softmax_policy(scores: Array, temperature: ArrayLike) -> tuple[Array, Array]:
     """Return the softmax of `scores / temperature` over the last axis, and its entropy."""
     scores = store(scores)  # two copies could round differently, and a low temperature would magnify the gap
-    logits = (scores - scores.max(-1, keepdims=True)) * jnp.reciprocal(temperature)
+    logits = (scores - lax.stop_gradient(scores.max(-1, keepdims=True))) * jnp.reciprocal(temperature)
     # The clip changes no weight. It makes this kernel too long for LLVM to unroll a tile's runs instead of vectorising.
-    weights = jnp.exp(jnp.clip(logits, -1e4, 0))
+    weights = jnp.exp(jnp.clip(logits, -1e4, 1))
     total = weights.sum(-1)
     share = lax.reciprocal(total)
     return weights * share[..., None], jnp.log(total) - (weights * logits).sum(-1) * share

@@ -6,31 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lcmdp_jax.core.compiler import store
+from lcmdp_jax._xla.compiler import store
+from lcmdp_jax._xla.threefry import IMPLEMENTATION, threefry
 from lcmdp_jax.core.numerics import pick
 
-_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
-_KEY_PARITY = 0x1BD11BDA
 _RUN_STREAM = 2**31 - 1  # far from the indices that `jax.random.split` uses when it draws an instance
 _LONGEST_ROW = 12
-
-
-@jax.jit
-def threefry(key: Array, high: Array, low: Array) -> tuple[Array, Array]:
-    """Threefry-2x32 (Salmon et al., 2011), the cipher behind `jax.random`.
-
-    On a CPU, JAX emits its 20 rounds as a loop, which costs more than a whole small episode. This form fuses.
-    """
-    schedule = (key[0], key[1], key[0] ^ key[1] ^ jnp.uint32(_KEY_PARITY))
-    high, low = high + schedule[0], low + schedule[1]
-    for round_ in range(20):
-        rotation = _ROTATIONS[round_ % 8]
-        high = high + low
-        low = high ^ ((low << rotation) | (low >> (32 - rotation)))
-        if round_ % 4 == 3:
-            injection = round_ // 4 + 1
-            high, low = high + schedule[injection % 3], low + (schedule[(injection + 1) % 3] + injection)
-    return high, low
 
 
 def uniforms(key: Array, episode: Array, shape: tuple[int, ...], stream: int = 0) -> Array:
@@ -50,9 +31,20 @@ def run_key(seed: int | Array, problem: int | Array = 0) -> Array:
     return jax.random.fold_in(jax.random.fold_in(instance_key(seed), _RUN_STREAM), problem)
 
 
+def episode_key(key: Array, episode: Array, stream: int | Array) -> Array:
+    """Return a typed key for one episode. The offset keeps clear of the counters that `uniforms` uses."""
+    words = threefry(key, episode.astype(jnp.uint32), jnp.uint32(2**31) + stream)
+    return jax.random.wrap_key_data(jnp.stack(words), impl=IMPLEMENTATION)
+
+
+def learner_key(key: Array) -> Array:
+    """Return the `self.key` that a learner has in the run of this key. The problem never draws from it."""
+    return episode_key(jax.random.key_data(key), jnp.uint32(2**32 - 1), 0)
+
+
 def instance_key(seed: int | Array) -> Array:
     """Return the key from which a sweep draws the problem of this seed."""
-    return jax.random.key(seed, impl="threefry2x32")
+    return jax.random.key(seed, impl=IMPLEMENTATION)
 
 
 @jax.jit

@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from lcmdp_jax.construct.functions import function_cmdp
 from lcmdp_jax.core import checks, random
 from lcmdp_jax.core.numerics import pick
-from lcmdp_jax.core.products import combine
+from lcmdp_jax.core.products import weighted_sum
 from lcmdp_jax.envs.paper import random_linear
 from lcmdp_jax.planning.exact import solve
 from lcmdp_jax.problems.functional import FunctionCMDP
@@ -58,7 +58,7 @@ def _safe_policy(model: _Model, step: Array, state: Array) -> Array:
 def _next_state(model: _Model, key: Array, step: Array, state: Array, action: Array) -> Array:
     # One call of the fused cipher gives both draws.
     kind_bits, member_bits = random.threefry(jax.random.key_data(key), jnp.uint32(0), jnp.uint32(0))
-    chances = combine(pick(_features(model, state), action), pick(model.mu, step))
+    chances = weighted_sum(pick(_features(model, state), action), pick(model.mu, step))
     kind = random.categorical(chances, (kind_bits >> 8).astype(float) * 2.0**-24)
     return (member_bits % model.members).astype(jnp.int32) * len(model.features) + kind
 

@@ -45,7 +45,7 @@ class Counts(NamedTuple):
     def empty(cls, task: Task, learn_payoffs: bool = False, last_arrival: bool = False) -> Self:
         visits = jnp.zeros(task.safe_policy.shape, jnp.int32)
         arrivals = jnp.zeros((task.horizon - 1 + last_arrival, *visits.shape[1:], task.states), jnp.int32)
-        sums = Compensated.of(jnp.zeros((1 + task.constraint.count, *visits.shape))) if learn_payoffs else None
+        sums = Compensated.starting_at(jnp.zeros((1 + task.constraint.count, *visits.shape))) if learn_payoffs else None
         return cls(visits, arrivals, sums)
 
     def update(self, task: Task, trajectory: Trajectory) -> Self:
@@ -61,12 +61,12 @@ class Counts(NamedTuple):
         return type(self)(self.visits + visited, self.arrivals + arrived, sums)
 
     def at(self, task: Task, step: Step) -> CountStage:
-        leverage = 1 / (step.of(self.visits).astype(float) + task.ridge)
+        leverage = 1 / (step.take_step_and_states(self.visits).astype(float) + task.ridge)
         bonus = jnp.sqrt(leverage)
         if self.payoff_sums is None:
             reward, safety = known_payoffs(task, step)
         else:
-            reward, safety = split_payoffs(task, step.of(self.payoff_sums.value) * leverage[None])
-        arrivals = None if step.is_last else step.rows(step.during(self.arrivals)).astype(float)
+            reward, safety = split_payoffs(task, step.take_step_and_states(self.payoff_sums.value) * leverage[None])
+        arrivals = None if step.is_last else step.take_states(step.take_step(self.arrivals)).astype(float)
         payoffs: dict[str, Any] = {"reward": reward, "safety": safety, "constraint": task.constraint}
         return CountStage(step=step, bonus=bonus, leverage=leverage, arrivals=arrivals, **payoffs)

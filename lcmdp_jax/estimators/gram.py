@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from lcmdp_jax.core.numerics import Compensated, indicator, pick
-from lcmdp_jax.core.products import combine, inner, project
+from lcmdp_jax.core.products import apply_weights, inner, weighted_sum
 
 
 class Gram(NamedTuple):
@@ -26,7 +26,9 @@ class Gram(NamedTuple):
     def empty(cls, dim: int, ridge: ArrayLike = 1.0, steps: int | None = None) -> Self:
         """Return the prior, or a stack of `steps` of them."""
         scale, stack = jnp.sqrt(jnp.asarray(ridge, float)), () if steps is None else (steps,)
-        return cls(Compensated.of(jnp.broadcast_to(jnp.eye(dim) / scale, (*stack, dim, dim))), jnp.full(stack, scale))
+        return cls(
+            Compensated.starting_at(jnp.broadcast_to(jnp.eye(dim) / scale, (*stack, dim, dim))), jnp.full(stack, scale)
+        )
 
     def add(self, features: Float[Array, " d"]) -> tuple[Self, Float[Array, " d"]]:
         """Add a sample. Also return the gain, `inverse @ features` after the update."""
@@ -36,21 +38,21 @@ class Gram(NamedTuple):
     def rank_one_update(self, features: Float[Array, " d"]) -> tuple[Self, Float[Array, " d"], Array]:
         """Potter's update. Also return `solved` and `growth`: the inverse falls by `solved solved' / growth`."""
         whitened = inner(self.root.value, features)
-        solved = combine(whitened, self.root.value)
+        solved = weighted_sum(whitened, self.root.value)
         growth = 1 + inner(whitened, whitened)
         root = self.root.add(jnp.outer(whitened, solved / -(growth + jnp.sqrt(growth))))
         return type(self)(root, jnp.maximum(self.reach, jnp.linalg.norm(features))), solved, growth
 
     def bonus(self, features: Float[Array, "... d"]) -> Float[Array, "..."]:
         """Return `sqrt(features' inverse features)`."""
-        return _norm(project(self.root.value, features))
+        return _norm(apply_weights(self.root.value, features))
 
     def leverage(self, features: Float[Array, "... d"]) -> Float[Array, "..."]:
         """Bound `|features' inverse sample|` over all samples, by Cauchy-Schwarz."""
         root = self.root.value
         if features.size < root.size:  # with fewer rows than features, forming the inverse would cost the most
             return jnp.linalg.norm(inner(inner(features, root), root.T), axis=-1) * self.reach
-        return _norm(project(inner(root.T, root.T), features)) * self.reach
+        return _norm(apply_weights(inner(root.T, root.T), features)) * self.reach
 
 
 def _norm(columns: Array) -> Array:
@@ -80,5 +82,5 @@ class BonusTable(NamedTuple):
         squares = jnp.where(indicator(self.oldest[None], features.shape[:2]), renewed, self.squares)
         # Features longer than the prior assumes can cancel most of a square at once. Round that towards caution.
         share = jnp.where(growth > 2, 1 - 32 * jnp.finfo(growth.dtype).eps, 1) / growth
-        squares = jnp.maximum(squares - share * jnp.square(project(solved, features)), squares * (1 / growth))
+        squares = jnp.maximum(squares - share * jnp.square(apply_weights(solved, features)), squares * (1 / growth))
         return type(self)(squares, jnp.where(self.oldest + 1 < len(rows), self.oldest + 1, 0))

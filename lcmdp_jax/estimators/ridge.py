@@ -13,7 +13,7 @@ from jaxtyping import Float
 
 from lcmdp_jax.core.horizon import Step
 from lcmdp_jax.core.numerics import Compensated, entry, indicator
-from lcmdp_jax.core.products import combine, inner, project
+from lcmdp_jax.core.products import apply_weights, inner, weighted_sum
 from lcmdp_jax.estimators.gram import BonusTable, Gram
 from lcmdp_jax.estimators.stage import Stage, known_payoffs, observed_payoffs, split_payoffs
 from lcmdp_jax.problems.records import Trajectory
@@ -24,7 +24,7 @@ _FEWEST_FEATURES_FOR_TABLE = 7  # with fewer, computing every bonus afresh is as
 
 def refit(coefficients: Compensated, gain: Array, features: Array, targets: Array) -> Compensated:
     """Correct ridge coefficients `[d, T]` for one more sample with targets `[T]`, given the gain from `Gram.add`."""
-    return coefficients.add(jnp.outer(gain, targets - combine(features, coefficients.value)))
+    return coefficients.add(jnp.outer(gain, targets - weighted_sum(features, coefficients.value)))
 
 
 class RidgeStage(Stage):
@@ -38,7 +38,7 @@ class RidgeStage(Stage):
         return inner(values, self.mu)
 
     def predict(self, fit: Array) -> Array:
-        return jnp.zeros((*fit.shape[:-1], 1, 1)) if self.step.is_last else project(fit, self.features)
+        return jnp.zeros((*fit.shape[:-1], 1, 1)) if self.step.is_last else apply_weights(fit, self.features)
 
     def noise(self, variance: Array) -> Array:
         # Every sample of the step enters every estimate, so the variance at one state and action says too little.
@@ -59,8 +59,8 @@ class Ridge(NamedTuple):
 
     @classmethod
     def empty(cls, task: Any, outcomes: int, learn_payoffs: bool = False) -> Self:
-        mu = Compensated.of(jnp.zeros((task.horizon - 1, task.dim, outcomes)))
-        payoffs = Compensated.of(jnp.zeros((task.horizon, task.dim, 1 + task.constraint.count)))
+        mu = Compensated.starting_at(jnp.zeros((task.horizon - 1, task.dim, outcomes)))
+        payoffs = Compensated.starting_at(jnp.zeros((task.horizon, task.dim, 1 + task.constraint.count)))
         tabled = task.is_listed and task.dim >= _FEWEST_FEATURES_FOR_TABLE
         bonuses = BonusTable.empty(task.features, task.ridge, task.horizon) if tabled else None
         return cls(Gram.empty(task.dim, task.ridge, task.horizon), mu, payoffs if learn_payoffs else None, bonuses)
@@ -80,22 +80,24 @@ class Ridge(NamedTuple):
 
     def at(self, task: Task, step: Step) -> RidgeStage:
         known = (None, None) if self.payoffs is not None else known_payoffs(task, step)
-        fields = self.stage_fields(task, step, step.rows(task.features), *known)
+        fields = self.stage_fields(task, step, step.take_states(task.features), *known)
         if step.is_first and step.only_state is None:
             fields["reachable"] = start_distribution(task.initial_state, task.states)[:, None] > 0
         return RidgeStage(**fields)
 
     def stage_fields(self, task: Any, step: Step, features: Array, reward: Any, safety: Any) -> dict[str, Any]:
-        gram = jax.tree.map(step.during, self.gram)
+        gram = jax.tree.map(step.take_step, self.gram)
         if self.payoffs is not None:
-            reward, safety = split_payoffs(task, project(step.during(self.payoffs.value).T, features))
+            reward, safety = split_payoffs(task, apply_weights(step.take_step(self.payoffs.value).T, features))
         return {
             "step": step,
             "reward": reward,
             "safety": safety,
             "constraint": task.constraint,
-            "bonus": gram.bonus(features) if self.bonuses is None else jnp.sqrt(step.of(self.bonuses.squares)),
+            "bonus": gram.bonus(features)
+            if self.bonuses is None
+            else jnp.sqrt(step.take_step_and_states(self.bonuses.squares)),
             "leverage": gram.leverage(features),
             "features": features,
-            "mu": None if step.is_last or self.mu is None else step.during(self.mu.value),
+            "mu": None if step.is_last or self.mu is None else step.take_step(self.mu.value),
         }

@@ -75,4 +75,6 @@ def split_payoffs(task: Any, payoffs: Float[Array, "1+M S A"]) -> tuple[Array, A
 
 def known_payoffs(task: Any, step: Step) -> tuple[Array, Array]:
     """Return the reward and the safety that a task's tables give for a step."""
-    return step.of(task.reward), task.constraint.safety(step.of(task.constraint.payoff))
+    return step.take_step_and_states(task.reward), task.constraint.safety(
+        step.take_step_and_states(task.constraint.payoff)
+    )

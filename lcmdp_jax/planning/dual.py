@@ -8,7 +8,7 @@ from jax import Array
 from jaxtyping import Float
 
 from lcmdp_jax.core import checks
-from lcmdp_jax.core.products import combine, inner
+from lcmdp_jax.core.products import inner, weighted_sum
 from lcmdp_jax.planning.search import Evaluate, Goal, Search, Trial
 
 _FIRST_STEP = 0.1
@@ -58,11 +58,11 @@ class DualSteps(Search):
         free = (state.multipliers > 0) | (errors < 0)
         errors = jnp.where(free, errors, 0)
 
-        now, before = (_unit(combine(each, state.metric)) for each in (errors, state.last_errors))
+        now, before = (_unit(weighted_sum(each, state.metric)) for each in (errors, state.last_errors))
         agreement = jnp.outer(inner(before, state.metric), now) + jnp.outer(inner(now, state.metric), before)
         metric = state.metric + _ADAPTATION * agreement
         metric *= jnp.minimum(1, (size + _FIRST_STEP) / jnp.linalg.norm(metric))
-        step = jnp.where(free, inner(_unit(combine(errors, metric)), metric), 0)
+        step = jnp.where(free, inner(_unit(weighted_sum(errors, metric)), metric), 0)
         multipliers = jnp.maximum(state.multipliers - step, 0)
         multipliers *= cap / jnp.maximum(multipliers.sum(), cap)
 

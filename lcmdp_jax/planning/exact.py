@@ -105,7 +105,7 @@ def _furthest(cmdp: CMDP, weights: tuple[Array, Array]) -> vertices.Vertex:
     payoffs = jnp.stack([cmdp.reward, cmdp.constraint.safety().reshape(cmdp.reward.shape)])
 
     def backup(step: Step, following: Any) -> tuple[Array, Array]:
-        q = step.of(payoffs) + (0 if step.is_last else cmdp.kernel.expect(step, following))
+        q = step.take_step_and_states(payoffs) + (0 if step.is_last else cmdp.kernel.expect(step, following))
         policy = vertices.greedy(q[0], q[1], weights)
         return mean_under(policy, q), policy
 

@@ -83,7 +83,7 @@ def occupancies(
     horizon, states, _ = policy.shape
 
     def advance(step: Step, distribution: Array) -> tuple[Array, Array]:
-        occupancy = distribution[:, None] * step.during(policy)
+        occupancy = distribution[:, None] * step.take_step(policy)
         return push(step, occupancy), occupancy
 
     return forward(advance, horizon, start_distribution(initial_state, states))[1]

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from lcmdp_jax._xla.packing import once_each
 from lcmdp_jax.core import checks, random
 from lcmdp_jax.core.horizon import Step, backward, forward
-from lcmdp_jax.core.packing import once_each
 from lcmdp_jax.core.products import inner, mean_under
 from lcmdp_jax.core.pytree import Frozen
 from lcmdp_jax.problems import tables
@@ -95,10 +95,10 @@ class CMDP(Frozen, Constrained):
         task = self.task.replace(start_only=True)
 
         def backup(step: Step, following: Any) -> tuple[list[Array], None]:
-            q_values = [step.of(payoff) for payoff in payoffs]
+            q_values = [step.take_step_and_states(payoff) for payoff in payoffs]
             if not step.is_last:
                 q_values = [q + self.kernel.expect(step, v) for q, v in zip(q_values, following, strict=True)]
-            return [mean_under(step.of(policy), q) for q in q_values], None
+            return [mean_under(step.take_step_and_states(policy), q) for q in q_values], None
 
         return [task.at_start(values) for values in backward(backup, self.horizon, None, task.start)[0]]
 
@@ -131,7 +131,7 @@ class CMDP(Frozen, Constrained):
         observed = jnp.moveaxis(observed, 0, -1) if self.constraint.shape else observed
 
         def advance(step: Step, state: Array) -> tuple[Array, tuple[Array, ...]]:
-            action_draw, state_draw = step.during(draws)
+            action_draw, state_draw = step.take_step(draws)
             action = random.categorical(step.entry(policy, state), action_draw)
             arrived = random.categorical(self.kernel.row(step, state, action), state_draw)
             return arrived, (state, action, *(step.entry(table, state, action) for table in (self.reward, observed)))

@@ -33,7 +33,7 @@ class Constraint(Frozen):
     horizon: int = static()
 
     @classmethod
-    def of(cls, kind: Kind, payoff: Any, limit: Any, horizon: int) -> Self:
+    def from_payoff(cls, kind: Kind, payoff: Any, limit: Any, horizon: int) -> Self:
         """Measure a constraint. A payoff that is None is taken to lie in [0, 1]."""
         limit = jnp.asarray(limit, float)
         payoff = None if payoff is None else jnp.asarray(payoff, float)

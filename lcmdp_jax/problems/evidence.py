@@ -26,7 +26,7 @@ class Evidence(NamedTuple):
     squares: Float[Array, "*M"]
 
     @classmethod
-    def of(cls, samples: Array, limit: Float[Array, "*M"], ceiling: Array) -> Self:
+    def from_samples(cls, samples: Array, limit: Float[Array, "*M"], ceiling: Array) -> Self:
         """Weigh some samples, none of which could have exceeded `ceiling`."""
         shortfalls = limit[None] - samples
         returns = jnp.maximum(shortfalls / jnp.maximum(ceiling - limit, 1e-30)[None], -1)

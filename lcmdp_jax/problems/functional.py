@@ -261,7 +261,7 @@ class FunctionCMDP(Frozen):
                     f"policy returns shape {probabilities.shape}, but must return ({self.task.actions},): "
                     "a probability for each action"
                 )
-            action = random.categorical(probabilities, step.during(draws))
+            action = random.categorical(probabilities, step.take_step(draws))
             arrived = self.next_state(jax.random.fold_in(step_keys, index), index, state, action)
             arrived = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), arrived, state)
             rows = self.task.rows(index, jax.tree.map(lambda leaf: leaf[None], state))
@@ -270,7 +270,7 @@ class FunctionCMDP(Frozen):
         return forward(advance, self.horizon, jax.tree.map(jnp.asarray, self.task.draw_start(start_key)))
 
     def rollout(self, policy: Any, key: Array, episode: Array) -> Trajectory:
-        last, (states, actions, _, rows) = self._play(policy, _episode_key(key, episode, 0))
+        last, (states, actions, _, rows) = self._play(policy, random.episode_key(key, episode, 0))
         steps = jnp.arange(self.horizon)
         rewards, utilities = rows.reward[steps, 0, actions], jnp.moveaxis(rows.utility, 0, -3)[..., steps, 0, actions]
         states = jax.tree.map(lambda visited, end: jnp.concatenate([visited, end[None]]), states, last)
@@ -281,13 +281,13 @@ class FunctionCMDP(Frozen):
 
         def sample(loop: tuple[Array, Value, Evidence]) -> tuple[Array, Value, Evidence]:
             batches, first, evidence = loop
-            value, more = self._estimate(policy, _episode_key(key, episode, 1 + batches))
+            value, more = self._estimate(policy, random.episode_key(key, episode, 1 + batches))
             return batches + 1, select(batches == 0, value, first), evidence.joined(more)
 
         def is_open(loop: tuple[Array, Value, Evidence]) -> Array:
             return (loop[0] == 0) | ((loop[0] < _MOST_BATCHES) & loop[2].needs_more)
 
-        shapes = jax.eval_shape(self._estimate, policy, _episode_key(key, episode, 1))
+        shapes = jax.eval_shape(self._estimate, policy, random.episode_key(key, episode, 1))
         value, evidence = jax.tree.map(jnp.zeros_like, shapes)
         _, value, evidence = jax.lax.while_loop(is_open, sample, (jnp.uint32(0), value, evidence))
         return Score(value, self.threshold - value.utility, evidence.is_conclusive)
@@ -313,13 +313,7 @@ class FunctionCMDP(Frozen):
         ceiling = (
             self.horizon - 1 + (jnp.ones_like(value.utility) if callable(self.task.initial_state) else utilities[0, 0])
         )
-        return value, Evidence.of(utility, self.threshold - self.constraint.tolerance, ceiling)
+        return value, Evidence.from_samples(utility, self.threshold - self.constraint.tolerance, ceiling)
 
     def step_violations(self, trajectory: Trajectory) -> None:
         return None
-
-
-def _episode_key(key: Array, episode: Array, stream: int | Array) -> Array:
-    # The offset keeps clear of the counters that `random.uniforms` uses.
-    words = random.threefry(key, episode.astype(jnp.uint32), jnp.uint32(2**31) + stream)
-    return jax.random.wrap_key_data(jnp.stack(words), impl="threefry2x32")

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from lcmdp_jax.core.compiler import store_in_order
+from lcmdp_jax._xla.compiler import store_in_order
 from lcmdp_jax.core.horizon import Step
 from lcmdp_jax.core.numerics import entry
-from lcmdp_jax.core.products import combine, inner, project
+from lcmdp_jax.core.products import apply_weights, inner, weighted_sum
 
 
 class TableKernel(NamedTuple):
@@ -19,7 +19,7 @@ class TableKernel(NamedTuple):
 
     def expect(self, step: Step, values: Float[Array, "*M S"]) -> Float[Array, "*M S A"]:
         """Return `P V`, the mean next value."""
-        return inner(values, step.rows(step.during(self.probabilities)))
+        return inner(values, step.take_states(step.take_step(self.probabilities)))
 
     def row(self, step: Step, state: Array, action: Array) -> Float[Array, " S"]:
         """Return the distribution of the next state."""
@@ -27,7 +27,7 @@ class TableKernel(NamedTuple):
 
     def push(self, step: Step, occupancy: Float[Array, "S A"]) -> Float[Array, " S"]:
         """Return the distribution of the next state, given that of the state and action."""
-        return combine(occupancy, step.during(self.probabilities))
+        return weighted_sum(occupancy, step.take_step(self.probabilities))
 
 
 class LinearKernel(NamedTuple):
@@ -37,13 +37,13 @@ class LinearKernel(NamedTuple):
     mu: Float[Array, "H d S"]
 
     def expect(self, step: Step, values: Float[Array, "*M S"]) -> Float[Array, "*M S A"]:
-        return project(inner(values, step.during(self.mu)), step.rows(self.features))
+        return apply_weights(inner(values, step.take_step(self.mu)), step.take_states(self.features))
 
     def row(self, step: Step, state: Array, action: Array) -> Float[Array, " S"]:
-        return combine(entry(self.features, state, action), step.during(self.mu))
+        return weighted_sum(entry(self.features, state, action), step.take_step(self.mu))
 
     def push(self, step: Step, occupancy: Float[Array, "S A"]) -> Float[Array, " S"]:
-        return combine(combine(occupancy, self.features), step.during(self.mu))
+        return weighted_sum(weighted_sum(occupancy, self.features), step.take_step(self.mu))
 
 
 class ColumnKernel(LinearKernel):
@@ -53,7 +53,7 @@ class ColumnKernel(LinearKernel):
     """
 
     @classmethod
-    def of(cls, kernel: LinearKernel) -> Self:
+    def from_kernel(cls, kernel: LinearKernel) -> Self:
         return cls(store_in_order(jnp.moveaxis(kernel.features, -1, 0)), kernel.mu)
 
     @property

@@ -83,7 +83,7 @@ class Task(Frozen, Constrained):
         fields = {
             "features": features,
             "reward": None if reward is None else tables.payoff("reward", reward, shape),
-            "constraint": Constraint.of(kind, payoff, limit, horizon),
+            "constraint": Constraint.from_payoff(kind, payoff, limit, horizon),
             "initial_state": tables.start(initial_state, shape[1]),
             "safe_policy": tables.policy("safe_policy", safe, shape),
             "slack": tables.slack(slack, limit.shape),

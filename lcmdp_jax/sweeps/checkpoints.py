@@ -69,7 +69,7 @@ class Checkpoint:
                 f"out has run to episode {self.reached:,} and kept no {lost}; ask as before, or {ELSEWHERE}"
             )
 
-    def state_like(self, fresh: Any) -> Any:
+    def restored_state(self, fresh: Any) -> Any:
         """Return the saved state in the structure of `fresh`, or `fresh` itself if nothing was saved."""
         if self.state is None:
             return fresh

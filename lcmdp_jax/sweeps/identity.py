@@ -15,6 +15,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from lcmdp_jax import simulation
+from lcmdp_jax._xla.switch import plain
 from lcmdp_jax.algorithms.base import Algorithm
 
 _LIBRARIES = {*sys.stdlib_module_names, "chex", "jax", "jaxlib", "lcmdp_jax", "numpy", "optax", "pandas", "scipy"}
@@ -44,7 +45,8 @@ def platform() -> str:
 
 def program_digest(function: Callable[..., Any], *arguments: Any) -> str:
     """Fingerprint what a function computes now, with every constant that it reads. Comments and names do not count."""
-    return digest(_program_parts(jax.make_jaxpr(lambda *own: function(*own))(*arguments)))
+    with plain(True):  # so that the switch does not count either
+        return digest(_program_parts(jax.make_jaxpr(lambda *own: function(*own))(*arguments)))
 
 
 def _program_parts(node: Any) -> Iterator[Any]:

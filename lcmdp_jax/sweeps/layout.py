@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from lcmdp_jax.core.tiles import size_in_bytes, tile_width
+from lcmdp_jax._xla.tiles import size_in_bytes, tile_width
 from lcmdp_jax.simulation import Setup, run_bytes
 from lcmdp_jax.sweeps.request import Request
 from lcmdp_jax.sweeps.sources import Instance, Listed, check_drawn

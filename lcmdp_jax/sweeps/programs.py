@@ -10,10 +10,10 @@ from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
 from lcmdp_jax import simulation
+from lcmdp_jax._xla import compiler
+from lcmdp_jax._xla.tiles import over_tile
 from lcmdp_jax.algorithms.base import Algorithm
-from lcmdp_jax.core import compiler
 from lcmdp_jax.core.random import run_key
-from lcmdp_jax.core.tiles import over_tile
 from lcmdp_jax.simulation import Run, Setup
 
 
@@ -29,10 +29,11 @@ def _begin(setup: Setup, seed: Array, index: Array) -> tuple[Algorithm, Array, R
 
 
 @functools.cache
-def programs(shared: bool, devices: tuple[Any, ...], version: str | None) -> Programs:
+def programs(shared: bool, devices: tuple[Any, ...], version: str | None, plain: bool) -> Programs:
     """Return the programs for tiles that share one problem, or whose runs each have their own.
 
     JAX does not notice an edit to a variable that a user's code reads, so each `version` of that code is traced anew.
+    Compiler options are fixed when a program is made, so they too depend on an argument: the `plain` switch.
     """
     setup_axes = Setup(0, None, None) if shared else 0  # type: ignore[arg-type]
 

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from lcmdp_jax._xla.switch import plain
 from lcmdp_jax.algorithms.base import Algorithm
 from lcmdp_jax.core.pytree import in_float64
 from lcmdp_jax.simulation import Setup
@@ -76,12 +77,12 @@ class Runner:
 
         `report` is told how many more episodes are finished. Only the calling thread uses it, as notebooks require.
         """
-        size, wide = len(local_devices()), in_float64()
+        size, wide, is_plain = len(local_devices()), in_float64(), plain.value
         paces = {name: _Pace() for name in self.request.algorithms}
         jobs = (_Job(tiles[first : first + size]) for tiles in batches for first in range(0, len(tiles), size))
 
         def work(job: _Job, name: str) -> None:
-            with jax.enable_x64(wide):  # the caller's choice is thread-local
+            with jax.enable_x64(wide), plain(is_plain):  # the caller's choices are thread-local
                 if not self.halt.is_set():
                     self._finish(name, job, paces[name])
 
@@ -102,7 +103,8 @@ class Runner:
         devices, tiles = local_devices(), job.tiles
         filled = [*tiles, *[tiles[-1]] * (len(devices) - len(tiles))]
         request, store = self.request, self.store
-        program = programs(tiles[0].shared, devices, store.code.get(name, {}).get("program") if store else None)
+        version = store.code.get(name, {}).get("program") if store else None
+        program = programs(tiles[0].shared, devices, version, plain.value)
         with job.lock:
             if job.instances is None:
                 instances, job.digests = zip(*map(self._instances, filled), strict=True)
@@ -116,7 +118,7 @@ class Runner:
         saved = list(zip(filled, job.digests, strict=True))
         progress = [store.load(request, name, *each) if store else Checkpoint() for each in saved]
         if any(each.reached for each in progress):
-            run = stack([each.state_like(_entry(run, index)) for index, each in enumerate(progress)])
+            run = stack([each.restored_state(_entry(run, index)) for index, each in enumerate(progress)])
         for tile, each in zip(tiles, progress, strict=False):
             each.check_covers(self.results.episodes, self.request.policies)
             self.finished.append(tile.size * min(each.reached, self.request.episodes))

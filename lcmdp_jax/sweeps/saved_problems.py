@@ -19,7 +19,7 @@ class SavedProblems(NamedTuple):
     platform: str  # on which they were computed
 
     @classmethod
-    def of(cls, problems: Any) -> Self:
+    def from_problems(cls, problems: Any) -> Self:
         return cls({name: np.asarray(leaf) for name, leaf in by_name(problems).items()}, identity.platform())
 
     @classmethod

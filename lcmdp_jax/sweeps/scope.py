@@ -16,7 +16,7 @@ class Scope(NamedTuple):
     policies: bool
 
     @classmethod
-    def of_file(cls, path: Path) -> Self | None:
+    def from_file(cls, path: Path) -> Self | None:
         """Return None for a file that is missing or damaged, which the tiles can make again."""
         try:
             with open_results(path) as data:

@@ -94,7 +94,7 @@ class Listed:
         """The problems, under the name by which a message should call them."""
         return {"cmdp": list(self.samples) if self.has_dimension else self.samples[0]}
 
-    def like(self, named: dict[str, Any]) -> "Listed":
+    def with_problems(self, named: dict[str, Any]) -> "Listed":
         return Listed(named["cmdp"] if self.has_dimension else [named["cmdp"]], self.has_dimension)
 
     def shared(self, index: int, settings: Settings) -> Instance:

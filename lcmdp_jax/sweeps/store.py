@@ -40,7 +40,7 @@ class Store:
         self._unsaved: SavedProblems | None = None  # written once the request has been admitted
         if paths.is_study(folder):
             self.manifest = manifests.read_manifest(folder)
-            self.saved = Scope.of_file(folder / paths.RESULTS_NAME)
+            self.saved = Scope.from_file(folder / paths.RESULTS_NAME)
         elif any((folder / name).exists() for name in (paths.TILES_NAME, paths.RESULTS_NAME)):
             raise ValueError(f"{folder} holds results but no study.json, so their settings are unknown; {ELSEWHERE}")
 
@@ -81,7 +81,7 @@ class Store:
             yield from tiles_of(request if only_asked else request.with_seeds(batch.seeds), batch, str(index))
 
     def _saved_list(self, request: Request, source: Listed) -> Listed:
-        path, given = self._problem_path(_LISTED), SavedProblems.of(source.named)
+        path, given = self._problem_path(_LISTED), SavedProblems.from_problems(source.named)
         saved = SavedProblems.load(path) if self.batches else None
         self._listed = (saved or given).digest()
         if saved is None:
@@ -90,14 +90,14 @@ class Store:
             self._unsaved = given
             return source
         self._refuse(saved.difference(given))
-        return source if self._listed == given.digest() else source.like(filled(source.named, saved.arrays))
+        return source if self._listed == given.digest() else source.with_problems(filled(source.named, saved.arrays))
 
     def _check_drawn(self, request: Request, tile: Tile) -> None:
         saved = SavedProblems.load(self._problem_path(tile.name))
         if saved is None and not any(self._tile_path(request, name, tile).exists() for name in request.algorithms):
             return
         instances = instances_of(request, tile)
-        drawn = SavedProblems.of(instances)
+        drawn = SavedProblems.from_problems(instances)
         if saved is not None:
             self._refuse(saved.difference(drawn))
             return
@@ -151,7 +151,7 @@ class Store:
             return instances_of(request, tile), self._listed
         path = self._problem_path(tile.name)
         if (saved := SavedProblems.load(path)) is None:
-            saved = SavedProblems.of(instances_of(request, tile))
+            saved = SavedProblems.from_problems(instances_of(request, tile))
             self._progress_of_all(request, tile, saved.digest())
             saved.save(path)
         return filled(Instance(request.source.samples[0], 0.0), saved.arrays), saved.digest()

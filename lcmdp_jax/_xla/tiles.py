@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-from lcmdp_jax.core import compiler
-from lcmdp_jax.core.lanes import per_run_leaves, vmap_last
+from lcmdp_jax._xla import compiler
+from lcmdp_jax._xla.lanes import per_run_leaves, vmap_last
+from lcmdp_jax._xla.switch import on_cpu, plain
 
 _LANES = 16  # the float32 numbers in a 512-bit register; widths are multiples of this
 _WIDEST = 256
@@ -30,7 +31,7 @@ def tile_width(runs: int, run_bytes: int, workers: int = 1, tuned: bool = True) 
     Unless the compiler's options are `tuned`, LLVM needs tiles twice as wide to vectorise them.
     """
     share = math.ceil(runs / workers)
-    if not compiler.on_cpu():
+    if not on_cpu():
         memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**32)
         return _even_width(share, max(1, memory // (2 * WORKING_COPIES * run_bytes)), 1)
     if share < _FEWEST_FOR_LANES or run_bytes > _LARGEST_FOR_LANES:
@@ -54,7 +55,7 @@ def over_tile(function: Callable[..., Any], in_axes: Sequence[Any]) -> Callable[
         leaves, structure = jax.tree.flatten(arguments)
         pairs = list(zip(leaves, per_run_leaves(in_axes, arguments), strict=True))
         if next(len(leaf) for leaf, own in pairs if own) > 1:
-            return vmap_last(function, in_axes)(*arguments)
+            return (jax.vmap if plain.value else vmap_last)(function, tuple(in_axes))(*arguments)
         result = function(*jax.tree.unflatten(structure, [leaf[0] if own else leaf for leaf, own in pairs]))
         return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], result)
 
@@ -63,6 +64,8 @@ def over_tile(function: Callable[..., Any], in_axes: Sequence[Any]) -> Callable[
 
 def with_tiled_vmap(function: Callable[..., Any], run_bytes: int) -> Callable[..., Any]:
     """Return `function`, changed so that a caller's `jax.vmap` runs it in tiles with the run axis last."""
+    if plain.value:
+        return function
     wrapped = custom_vmap(function)
 
     @wrapped.def_vmap

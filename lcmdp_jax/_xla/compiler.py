@@ -2,11 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from lcmdp_jax._xla.switch import on_cpu, plain
+
+Tree = TypeVar("Tree")
 
 _DROPS_BARRIERS = jax.__version_info__ < (0, 11, 2)  # on a CPU, before it fuses kernels
 _CPU_OPTIONS: dict[str, Any] = {
@@ -21,19 +25,34 @@ if _DROPS_BARRIERS:
 tuned = jax.make_user_context(False)  # whether the program being traced will be compiled with those options
 
 
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
-
-
 def jit(function: Callable[..., Any], **arguments: Any) -> Callable[..., Any]:
     """`jax.jit` with the compiler options of `sweep`. JAX accepts options only on the outermost `jit`."""
+    options = dict(_accepted(tuple(_CPU_OPTIONS.items()))) if on_cpu() and not plain.value else None
 
     @functools.wraps(function)
     def traced(*positional: Any, **named: Any) -> Any:
-        with tuned(True):
+        with tuned(bool(options)):
             return function(*positional, **named)
 
-    return jax.jit(traced, compiler_options=_CPU_OPTIONS if on_cpu() else None, **arguments)
+    return jax.jit(traced, compiler_options=options, **arguments)
+
+
+@functools.cache
+def _accepted(options: tuple[tuple[str, Any], ...]) -> tuple[tuple[str, Any], ...]:
+    """Return the options with which this XLA compiles. They are experimental, so any release may drop one."""
+    try:
+        jax.jit(lax.neg).lower(jax.ShapeDtypeStruct((), jnp.float32)).compile(dict(options))
+    except (jax.errors.JaxRuntimeError, ValueError):
+        return tuple(option for option in options if len(options) > 1 and _accepted((option,)))
+    return options
+
+
+def kept_in_loop(tree: Tree) -> Tree:
+    """Stop XLA from moving work on these arrays out of a loop.
+
+    XLA:CPU runs a small loop as one kernel. Outside it, each piece of work is a kernel, and costs far more.
+    """
+    return lax.optimization_barrier(tree)
 
 
 def store(array: Array) -> Array:
@@ -42,6 +61,8 @@ def store(array: Array) -> Array:
         return lax.optimization_barrier(array)
     if array.dtype == bool:
         return store(array.astype(jnp.int32)) != 0
+    if not jnp.isdtype(array.dtype, ("integral", "real floating")):  # dividing an infinite complex number gives NaN
+        return array
     return lax.div(array, lax.optimization_barrier(lax.full_like(array, 1)))  # XLA never duplicates a division
 
 

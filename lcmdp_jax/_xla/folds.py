@@ -6,9 +6,11 @@ XLA:CPU vectorises these along the last axis, which in a tile holds the runs. It
 import functools
 from collections.abc import Callable
 
+import jax.numpy as jnp
 from jax import Array, lax
 
-from lcmdp_jax.core.compiler import store
+from lcmdp_jax._xla.compiler import store
+from lcmdp_jax._xla.switch import on_cpu, plain
 
 UNROLL = 16  # the most slices in one kernel; longer axes take several levels
 
@@ -31,6 +33,20 @@ def slicer(array: Array, axis: int) -> Piece:
     return functools.partial(lax.slice_in_dim, array, axis=axis)
 
 
+def contract(left: Array, right: Array, axis: int) -> Array:
+    """Sum products over the last axis of `left` and one axis of `right`, at full precision."""
+    long_vector = min(left.ndim, right.ndim) == 1 and left.shape[-1] > UNROLL
+    if not long_vector or plain.value or not on_cpu():
+        return lax.dot_general(left, right, (((left.ndim - 1,), (axis,)), ((), ())), lax.Precision.HIGHEST)
+    # XLA:CPU would sum this one number at a time.
+    vector, matrix, axis = (left, right, axis) if left.ndim == 1 else (right, left, left.ndim - 1)
+    vector, matrix = (part.astype(jnp.result_type(left, right)) for part in (vector, matrix))
+    vector = jnp.expand_dims(store(vector), [other for other in range(matrix.ndim) if other != axis])
+    terms, weights = slicer(matrix, axis), slicer(vector, axis)
+    total = fold(lax.add, vector.size, lambda *span: lax.mul(terms(*span), weights(*span)), axis)
+    return store(total.squeeze(axis))
+
+
 def choose(entries: Array, index: Array, axis: int) -> Array:
     """Take entry `index` of a short axis with masks, which is faster than a gather."""
     entry = slicer(entries, axis)
@@ -47,5 +63,6 @@ def first_largest(entries: Array, axis: int, dtype: object) -> Array:
     index = lax.full(best.shape, 0, dtype)  # type: ignore[arg-type]
     for position in range(1, entries.shape[axis]):
         candidate = entry(position, position + 1)
-        index, best = lax.select(candidate > best, lax.full_like(index, position), index), lax.max(candidate, best)
+        wins = ~(candidate <= best) & (best == best)  # the first NaN beats everything, as in `argmax`
+        index, best = lax.select(wins, lax.full_like(index, position), index), lax.max(candidate, best)
     return lax.squeeze(index, [axis])

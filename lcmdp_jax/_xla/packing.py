@@ -16,8 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from lcmdp_jax.core.pytree import Frozen, in_float64, in_working_precision, is_concrete
-
 Result = TypeVar("Result")
 
 _LARGEST_JOINED = 4096
@@ -31,13 +29,12 @@ class Packed:
     rebuild: Callable[[Any, list[Any]], Any] = dataclasses.field(metadata={"static": True})
 
     def unpacked(self) -> Any:
-        """Return the original, in the working precision."""
-        return in_working_precision(self.rebuild(self.joined, self.others))
+        return self.rebuild(self.joined, self.others)
 
 
 def once_each(function: Callable[[Any], Result]) -> Callable[[Any], Result]:
     """Remember a function of a frozen object for as long as that object lives."""
-    known: weakref.WeakKeyDictionary[Frozen, Result] = weakref.WeakKeyDictionary()
+    known: weakref.WeakKeyDictionary[Any, Result] = weakref.WeakKeyDictionary()
 
     @functools.wraps(function)
     def remembering(node: Any) -> Result:
@@ -49,11 +46,11 @@ def once_each(function: Callable[[Any], Result]) -> Callable[[Any], Result]:
     return remembering
 
 
-def packed(node: Frozen) -> Packed:
-    return _packed_in[in_float64()](node)
+def packed(node: Any) -> Packed:
+    return _packed_in[jax.config.jax_enable_x64](node)  # type: ignore[attr-defined]
 
 
-def _pack(node: Frozen) -> Packed:
+def _pack(node: Any) -> Packed:
     leaves, structure = jax.tree.flatten(node)
     shapes = tuple(np.shape(leaf) if _is_small_real(leaf) else None for leaf in leaves)
     small = [np.ravel(leaf) for leaf, shape in zip(leaves, shapes, strict=True) if shape is not None]
@@ -67,9 +64,8 @@ _packed_in = {False: once_each(_pack), True: once_each(_pack)}
 
 
 def _is_small_real(leaf: Any) -> bool:
-    return (
-        is_concrete(leaf) and jnp.issubdtype(jnp.result_type(leaf), jnp.floating) and np.size(leaf) <= _LARGEST_JOINED
-    )
+    is_real = not isinstance(leaf, jax.core.Tracer) and jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+    return is_real and np.size(leaf) <= _LARGEST_JOINED
 
 
 @functools.lru_cache(maxsize=1024)  # equal layouts share one function, which `jax.jit` compares by identity
