@@ -1,10 +1,10 @@
 """Published constants."""
 
-from lcmdp_jax.algorithms.base import Algorithm
 from lcmdp_jax.algorithms.baselines import Uniform
 from lcmdp_jax.algorithms.dope import DOPE
 from lcmdp_jax.algorithms.ghosh import Ghosh2024
 from lcmdp_jax.algorithms.opse import OPSE
+from lcmdp_jax.contract.algorithm import Algorithm
 from lcmdp_jax.core import checks
 from lcmdp_jax.envs import random_linear, random_tabular, streaming
 

@@ -9,8 +9,10 @@ import pytest
 import reference
 
 import lcmdp_jax as lc
+from lcmdp_jax.algorithms.baselines import FixedPolicy
 from lcmdp_jax.algorithms.catalogue import ALGORITHMS
-from lcmdp_jax.algorithms.extended import Box, solve_extended
+from lcmdp_jax.contract.preparation import numeric_settings
+from lcmdp_jax.planning.extended import Box, solve_extended
 
 HOMES = {
     "table": lambda: lc.tabular_cmdp(**reference.table(states=3, actions=2, fraction=0.6), noise=0.05),
@@ -44,21 +46,8 @@ def test_the_contract_covers_every_algorithm():
 
 
 @every_algorithm
-def test_the_manual_loop_plays_valid_policies_and_agrees_with_simulate(name):
-    cmdp, key, episodes = home(name), lc.run_key(3), 700
-    algorithm = CASES[name][0].for_episodes(cmdp.task, episodes)
-    history = lc.simulate(algorithm, cmdp, key, episodes, record="all")
-    state, rollout, rewards = algorithm.init(cmdp.task), jax.jit(cmdp.rollout), []
-    for episode in range(episodes):
-        decision, state = algorithm.plan(cmdp.task, state)
-        policy = np.asarray(decision.policy)
-        assert policy.min() >= 0
-        np.testing.assert_allclose(policy.sum(-1), 1, atol=1e-5)
-        rewards.append(float(lc.evaluate(cmdp, policy).reward))
-        state = algorithm.update(cmdp.task, state, rollout(policy, jax.random.key_data(key), episode))
-    # Rounding may flip one action, after which two runs differ in detail.
-    np.testing.assert_allclose(rewards[:20], history.reward[:20], atol=2e-3)
-    assert np.mean(rewards) == pytest.approx(float(history.reward.mean()), abs=0.02)
+def test_an_algorithm_keeps_the_contract(name):
+    lc.testing.check_algorithm(CASES[name][0], home(name), episodes=700)
 
 
 @every_algorithm
@@ -68,12 +57,14 @@ def test_runs_are_independent_and_new_numbers_do_not_recompile(name, compilation
     compilations.clear()
     second = reference.sweep(algorithm, cmdp, seeds=[*range(50, 79), 7, 2, 11], episodes=300)
     assert first.sel(seed=[7, 2, 11]).equals(second.sel(seed=[7, 2, 11]))
-    given = {key: value + 0.001 for key, value in algorithm.numeric_settings().items() if value is not None}
-    reference.sweep(algorithm.with_settings(**given), cmdp.replace(noise=np.float32(0.02)), seeds=32, episodes=400)
+    given = {key: value + 0.001 for key, value in numeric_settings(algorithm).items() if value is not None}
+    reference.sweep(algorithm.replace(**given), cmdp.replace(noise=np.float32(0.02)), seeds=32, episodes=400)
     assert not compilations
 
 
-@pytest.mark.parametrize("name", [name for name, (algorithm, _) in CASES.items() if algorithm.learns])
+@pytest.mark.parametrize(
+    "name", [name for name, (algorithm, _) in CASES.items() if not isinstance(algorithm, FixedPolicy)]
+)
 def test_the_defaults_learn_and_keep_their_promise(name):
     algorithm, cmdp = CASES[name][0], home(name)
     final = reference.sweep(algorithm, cmdp, seeds=32, episodes=100_000).isel(episode=-1)
@@ -130,7 +121,7 @@ def test_the_extended_problem_agrees_with_highs(states, horizon):
         )
         threshold = fraction * reference.most(box.centre, box.safety)
         task = lc.tabular_cmdp(**arrays).with_limit(threshold).task
-        task = task.replace(slack=0 * task.slack)  # so that the target is the threshold itself
+        task = task.replace_unchecked(slack=0 * task.slack)  # so that the target is the threshold itself
         policy, edge = solve(task, box._replace(safety=task.constraint.safety(box.safety)))
         expected = reference.extended_optimum(*box, threshold)
         outcomes.add(expected is None)
@@ -157,7 +148,7 @@ def test_the_step_limit_has_its_own_optimum_and_count():
     history = lc.simulate(lc.Uniform(), cmdp, jax.random.key(0), 20_000)
     rate = reference.value(np.asarray(cmdp.transitions), ~allowed, cmdp.task.uniform_policy())
     assert history.step_violations[-1] == pytest.approx(20_000 * rate, rel=0.06)
-    dearer = cmdp.replace(constraint=cmdp.constraint.replace(payoff=0.99 * cmdp.cost + 0.01))
+    dearer = cmdp.replace(cost=0.99 * cmdp.cost + 0.01)
     with pytest.raises(ValueError, match="safe action of cost 0"):
         lc.simulate(lc.NCSLSVI(), dearer, jax.random.key(0), 5)
 

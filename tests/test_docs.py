@@ -18,9 +18,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text("utf-8")
 ]
-LAYERS = (
-    "_xla core problems estimators planning construct envs algorithms presets simulation files sweeps reports plot cli"
-)
+LAYERS = """_xla core problems estimators planning construct envs contract algorithms presets simulation testing files
+sweeps reports plot cli"""
 
 
 def blocks(page, language):

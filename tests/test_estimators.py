@@ -17,7 +17,7 @@ def task_with(features):
     task = lc.Task(
         features=features, reward=zeros, utility=zeros, safe_policy=safe_policy, threshold=0, slack=0, horizon=2
     )
-    return task.replace(ridge=jnp.ones(()))  # whatever the features' scale, which is what presses float32
+    return task.replace_unchecked(ridge=jnp.ones(()))  # whatever the features' scale, which is what presses float32
 
 
 def learn(task, states, actions, output=lambda ridge: None):

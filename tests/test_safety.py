@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lcmdp_jax as lc
+from lcmdp_jax.contract.preparation import for_episodes
 from lcmdp_jax.problems.evidence import Evidence
 
 ROUNDING = 1e-6  # of the budget; float32 holds the inputs themselves to a tenth of this
@@ -18,7 +19,7 @@ ROUNDING = 1e-6  # of the budget; float32 holds the inputs themselves to a tenth
 
 @functools.partial(jax.jit, static_argnames="episodes")
 def policies_played(algorithm, cmdp, episodes=400):
-    algorithm = algorithm.for_episodes(cmdp.task, episodes)
+    algorithm = for_episodes(algorithm, cmdp.task, episodes)
 
     def episode(state, number):
         decision, state = algorithm.plan(cmdp.task, state)
@@ -120,7 +121,7 @@ def test_a_threshold_just_below_the_horizon_is_kept():
 )
 def test_the_bias_of_the_prior_is_allowed_for(algorithm, dim, episodes):
     family = functools.partial(lc.envs.hard.many_features, dim=dim)
-    algorithms = {"default": algorithm, "without": algorithm.with_settings(c_prior=0)}
+    algorithms = {"default": algorithm, "without": algorithm.replace(c_prior=0)}
     unsafe = reference.sweep(algorithms, family, seeds=4, episodes=episodes).unsafe_episodes.max(["seed", "episode"])
     assert unsafe.sel(algorithm="default") == 0 < unsafe.sel(algorithm="without")
 

@@ -34,7 +34,7 @@ def test_the_backward_passes_match_the_equations(name):
     ):
         multipliers = jnp.array([0.0, 1.5, 20.0])
         trials = jax.jit(jax.vmap(algorithm.backward_pass, (None, None, 0)))(cmdp.task, estimator, multipliers)
-        for multiplier, policy, utility in zip(*trials, strict=True):
+        for multiplier, policy, utility in zip(multipliers, trials.policy, trials.utility, strict=True):
             expected = expect(float(multiplier))
             np.testing.assert_allclose(policy, expected[0], atol=2e-4)
             assert utility == pytest.approx(expected[1], abs=1e-4)

@@ -51,8 +51,10 @@ def test_a_problem_written_both_ways_gives_the_same_policies(algorithm, monkeypa
     # The one intended difference: without a list of states, values are bounded by what they could be.
     monkeypatch.setattr(Stage, "extremes", ReplayStage.extremes)
     listed, unlisted = both_ways()
-    listed = listed.replace(constraint=listed.constraint.replace(origin=jnp.zeros(())))  # as those bounds assume
-    algorithm = algorithm.with_settings(kappa=0.1, lambda_max=100, planned_episodes=160, search=lc.Bisection())
+    listed = listed.replace_unchecked(
+        constraint=listed.constraint.replace(origin=jnp.zeros(()))
+    )  # as those bounds assume
+    algorithm = algorithm.replace(kappa=0.1, lambda_max=100, planned_episodes=160, search=lc.Bisection())
     episodes = reference.random_episodes(listed, 150)
     table, _ = algorithm.plan(listed.task, reference.taught(algorithm, listed.task, episodes))
     state = reference.taught(algorithm, unlisted.task, [(as_state(s), a) for s, a in episodes])

@@ -210,7 +210,9 @@ def test_tiles_are_vectors_with_little_padding(runs, run_bytes, tuned):
 def test_packing_keeps_every_value_in_each_precision_and_leaks_no_tracer():
     task, opse = lc.linear_cmdp(**reference.linear(states=500)).task, lc.OPSE(c_u=[0.1, 0.2, 0.3], kappa=0.1)
     with jax.checking_leaks():
-        jax.jit(lambda scale: packed(opse).unpacked().kappa * packed(task.replace(noise=scale)).unpacked().noise)(1.0)
+        jax.jit(
+            lambda scale: packed(opse).unpacked().kappa * packed(task.replace_unchecked(noise=scale)).unpacked().noise
+        )(1.0)
     for found, expected in zip(jax.tree.leaves(packed(task).unpacked()), jax.tree.leaves(task), strict=True):
         np.testing.assert_array_equal(found, expected)
     assert packed(opse).unpacked().kappa == np.float32(0.1)

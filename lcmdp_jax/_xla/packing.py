@@ -1,4 +1,4 @@
-"""Passing an algorithm or a task to compiled code cheaply.
+"""Passing an algorithm, a task or a state to and from compiled code cheaply.
 
 Each array that crosses `jax.jit` costs up to a microsecond, and a small episode takes only a few. A manual loop passes
 the same algorithm and task every time, so their small arrays are joined into one, once.
@@ -30,6 +30,28 @@ class Packed:
 
     def unpacked(self) -> Any:
         return self.rebuild(self.joined, self.others)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Changes:
+    """A tree, less the arrays that it shares with an older one. Compiled code would otherwise copy those."""
+
+    fresh: list[Any]
+    structure: Any = dataclasses.field(metadata={"static": True})
+    sources: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # among the old leaves, then the fresh ones
+
+    @classmethod
+    def between(cls, old: Any, new: Any) -> "Changes":
+        before, (after, structure) = jax.tree.leaves(old), jax.tree.flatten(new)
+        shared = {*map(id, before)}
+        fresh = [leaf for leaf in after if id(leaf) not in shared]
+        places = {id(leaf): place for place, leaf in enumerate([*before, *fresh])}
+        return cls(fresh, structure, tuple(places[id(leaf)] for leaf in after))
+
+    def applied_to(self, old: Any) -> Any:
+        leaves = jax.tree.leaves(old) + self.fresh
+        return self.structure.unflatten([leaves[place] for place in self.sources])
 
 
 def once_each(function: Callable[[Any], Result]) -> Callable[[Any], Result]:

@@ -1,37 +1,31 @@
 """Policies that never learn."""
 
-from typing import Any
-
-from lcmdp_jax.algorithms.base import BuiltIn
 from lcmdp_jax.algorithms.decisions import claiming
+from lcmdp_jax.contract.algorithm import Algorithm
+from lcmdp_jax.problems.protocols import AnyTask
 from lcmdp_jax.problems.records import Decision, Trajectory
 
 
-class _Fixed(BuiltIn):
-    learns = False
-
-    def check(self, task: Any) -> None:
-        """A fixed policy suits any task."""
-
-    def init(self, task: Any) -> tuple[()]:
+class FixedPolicy(Algorithm[AnyTask, tuple[()]]):
+    def init(self, task: AnyTask) -> tuple[()]:
         return ()
 
-    def update(self, task: Any, state: tuple[()], trajectory: Trajectory) -> tuple[()]:
+    def update(self, task: AnyTask, state: tuple[()], trajectory: Trajectory) -> tuple[()]:
         return state
 
 
-class Uniform(_Fixed):
+class Uniform(FixedPolicy):
     """Take every action with the same probability."""
 
-    def attempt(self, task: Any, state: tuple[()]) -> tuple[Decision, tuple[()], bool]:
-        return Decision(task.uniform_policy()), state, True
+    def plan(self, task: AnyTask, state: tuple[()]) -> tuple[Decision, tuple[()]]:
+        return Decision(task.uniform_policy()), state
 
 
-class AlwaysSafe(_Fixed):
+class AlwaysSafe(FixedPolicy):
     """Play the safe policy in every episode."""
 
     promises_safety = True
 
-    def attempt(self, task: Any, state: tuple[()]) -> tuple[Decision, tuple[()], bool]:
+    def plan(self, task: AnyTask, state: tuple[()]) -> tuple[Decision, tuple[()]]:
         decision = Decision(task.safe_policy, used_safe_policy=True)
-        return claiming(task, task.constraint.bound + task.slack, decision), state, True
+        return claiming(task, task.constraint.bound + task.slack, decision), state

@@ -5,11 +5,15 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array
 
+from lcmdp_jax.algorithms.decisions import certified_or_safe
 from lcmdp_jax.algorithms.scales import Scales, prior_pull
-from lcmdp_jax.algorithms.softmax import SoftmaxLearner, Values
-from lcmdp_jax.core.numerics import softmax_policy
+from lcmdp_jax.algorithms.softmax import LearnerState, SoftmaxLearner, Values
+from lcmdp_jax.core.numerics import root, softmax_policy
 from lcmdp_jax.core.products import mean_under, weighted_sum
+from lcmdp_jax.core.settings import Setting, setting
 from lcmdp_jax.estimators import Stage
+from lcmdp_jax.problems.protocols import AnyTask
+from lcmdp_jax.problems.records import Decision
 
 _EPISODES_BEFORE_DOUBT = 3000
 
@@ -36,16 +40,15 @@ class BernsteinOPSE(SoftmaxLearner):
         cooling: `kappa` is the first temperature. After k episodes it has fallen by `sqrt(1 + k / cooling)`.
     """
 
-    delta: Any = 1e-5
-    z: Any = None
-    c: Any = None
-    c_prior: Any = None
-    optimism: Any = 0.57
-    compensation: Any = 0.45
-    cooling: Any = 200.0
+    delta: Setting = setting(1e-5, above=0, below=1)
+    z: Setting = setting(at_least=0)
+    c: Setting = setting(at_least=0)
+    c_prior: Setting = setting(at_least=0)
+    optimism: Setting = setting(0.57, at_least=0)
+    compensation: Setting = setting(0.45, at_least=0)
+    cooling: Setting = setting(200.0, above=0)
 
     promises_safety = True
-    positive = (*SoftmaxLearner.positive, "delta", "cooling")
 
     def regress(self, stage: Stage, following: Values) -> Values:
         steps = stage.step.remaining
@@ -67,14 +70,22 @@ class BernsteinOPSE(SoftmaxLearner):
         policy, entropy = softmax_policy(q_reward + weighted_sum(multiplier, q_safety), self.kappa)
         return policy, Values(mean_under(policy, q_reward) + self.kappa * entropy, mean_under(policy, q_safety))
 
-    def in_episode(self, played: Array) -> Self:
+    def attempt(self, task: AnyTask, state: LearnerState) -> tuple[Decision, LearnerState, Array]:
+        """Search for the least multiplier whose pessimistic utility meets the limit. If none does, stay safe."""
+        found, state, done = self.try_multiplier(task, state)
+        certified = (found.safety >= task.constraint.target(task.slack)).all()
+        return certified_or_safe(task, certified, found.policy, found.multiplier, found.safety), state, done
+
+    def after_episodes(self, played: Array) -> Self:
         # With a fixed optimism, an action that was unlucky at first might never be tried again.
         optimism = self.optimism * (1 + jnp.log1p(played / _EPISODES_BEFORE_DOUBT) / 2)
-        return self.replace(kappa=self.kappa * jnp.sqrt(self.cooling / (self.cooling + played)), optimism=optimism)
+        return self.replace_unchecked(
+            kappa=self.kappa * jnp.sqrt(self.cooling / (self.cooling + played)), optimism=optimism
+        )
 
-    def resolve(self, task: Any) -> Self:
+    def resolve(self, task: AnyTask) -> Self:
         scales, log = Scales.from_task(task), jnp.log(3 / self.delta)
-        return self.derive(
+        return self.with_defaults(
             z=jnp.sqrt(2 * log),
             c=log,
             c_prior=prior_pull(task),
@@ -83,7 +94,7 @@ class BernsteinOPSE(SoftmaxLearner):
         )
 
 
-def _like(table: Array, other: Array) -> Array:
+def _for_each_constraint(table: Array, other: Array) -> Array:
     """Give a table the leading constraint axis of another, if that has one."""
     return jnp.expand_dims(table, range(other.ndim - table.ndim))
 
@@ -101,10 +112,10 @@ def _lower_bound(stage: Stage, moments: Moments, z: Any, c: Any, bias: Array | N
         return (jnp.zeros_like(moments.span),) * 2
     mean = jnp.clip(stage.predict(moments.fit), 0, moments.span)
     # The truth lies p below the estimate at most, where p^2 = z^2 beta^2 variance + c leverage p (growth - p / 2).
-    weight = c / 2 * _like(stage.leverage, mean)
+    weight = c / 2 * _for_each_constraint(stage.leverage, mean)
     linear = weight * stage.variance_growth(mean, moments.variance, moments.span)
-    constant = moments.variance * _like(jnp.square(z * stage.bonus), mean)
-    penalty = (linear + jnp.sqrt(linear * linear + (1 + weight) * constant)) / (1 + weight)
+    constant = moments.variance * _for_each_constraint(jnp.square(z * stage.bonus), mean)
+    penalty = (linear + root(linear * linear + (1 + weight) * constant)) / (1 + weight)
     if bias is not None:
-        penalty += _like(bias, mean) * moments.span
+        penalty += _for_each_constraint(bias, mean) * moments.span
     return moments.low + jnp.maximum(mean - penalty, 0), jnp.minimum(penalty, moments.span)

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-from lcmdp_jax.algorithms.base import Algorithm
 from lcmdp_jax.algorithms.baselines import AlwaysSafe, Uniform
 from lcmdp_jax.algorithms.bernstein import BernsteinOPSE
 from lcmdp_jax.algorithms.dope import DOPE
@@ -12,6 +11,7 @@ from lcmdp_jax.algorithms.ghosh import Ghosh2022, Ghosh2024
 from lcmdp_jax.algorithms.ncs_lsvi import NCSLSVI
 from lcmdp_jax.algorithms.oplb_sp import OPLBSP
 from lcmdp_jax.algorithms.opse import OPSE
+from lcmdp_jax.contract.algorithm import Algorithm
 from lcmdp_jax.core import checks
 from lcmdp_jax.planning.dual import DualSteps
 from lcmdp_jax.planning.search import Bisection, ParallelBisection, WarmStart

@@ -1,23 +1,24 @@
 """DOPE+ (Yu, Lee, Overman and Lee, arXiv 2410.10158)."""
 
 import math
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 from jax import Array
 
-from lcmdp_jax.algorithms.extended import Box, ExtendedLearner, by_step
+from lcmdp_jax.algorithms.boxes import BoxLearner, by_step
 from lcmdp_jax.algorithms.scales import Scales
-from lcmdp_jax.core.pytree import static
+from lcmdp_jax.core.settings import Setting, episode_count, flag, setting
 from lcmdp_jax.estimators import Counts
 from lcmdp_jax.estimators.stage import split_payoffs
+from lcmdp_jax.planning.extended import Box
 from lcmdp_jax.problems.task import Task
 
 _STANDARD_ERRORS = 5.0
 _UNSEEN_WAITS = 13.0
 
 
-class DOPEPlus(ExtendedLearner):
+class DOPEPlus(BoxLearner):
     """DOPE with a penalty U that uses the law of total variance, and so depends on the planned episodes K.
 
     The published terms would need about 1e12 episodes, so each has a scale; `published=True` leaves them unscaled.
@@ -32,18 +33,16 @@ class DOPEPlus(ExtendedLearner):
         payoff_scale: On their confidence radius, `sqrt(L / n)`.
     """
 
-    box_scale: Any = None
-    deviation_scale: Any = None
-    constant_scale: Any = None
-    count_scale: Any = None
-    reward_scale: Any = None
-    learn_payoffs: bool = static(default=False)
-    payoff_scale: Any = None
-    published: bool = static(default=False)
-    delta: Any = 0.01
-    planned_episodes: int | None = None
-
-    per_step = ("deviation_scale", "count_scale")
+    box_scale: Setting = setting(at_least=0)
+    deviation_scale: Setting = setting(at_least=0, per_step=True)
+    constant_scale: Setting = setting(at_least=0)
+    count_scale: Setting = setting(at_least=0, per_step=True)
+    reward_scale: Setting = setting(at_least=0)
+    learn_payoffs: bool = flag()
+    payoff_scale: Setting = setting(at_least=0)
+    published: bool = flag()
+    delta: Setting = setting(0.01, above=0, below=1)
+    planned_episodes: Setting = episode_count()
 
     def box(self, task: Task, counts: Counts) -> Box:
         scales = Scales.from_task(task, self.learn_payoffs)
@@ -73,7 +72,7 @@ class DOPEPlus(ExtendedLearner):
     def _published_terms(self, task: Task) -> tuple[Array, Array, Array]:
         """Return L, the constant term of U, and the numerator of its term in `1 / n`."""
         horizon, states, actions = map(float, task.safe_policy.shape)
-        episodes = self.planned
+        episodes = jnp.asarray(self.planned_episodes, float)
         log = jnp.log(horizon * states * actions * episodes / self.delta)
         eta = (19 * horizon * states + 2 * horizon**1.5 * states + 1e4 * horizon**2 * states**2) * log**2
         constant = 4 * states * jnp.sqrt(horizon * actions / episodes)
@@ -83,17 +82,17 @@ class DOPEPlus(ExtendedLearner):
         scales, (log, constant, per_count) = Scales.from_task(task, self.learn_payoffs), self._published_terms(task)
         if self.published:
             penalties = dict.fromkeys(("deviation_scale", "constant_scale", "count_scale"), scales.unit)
-            return self.derive(**dict.fromkeys(self.derived_settings(), 1.0) | penalties)
+            return self.with_defaults(**penalties, box_scale=1.0, reward_scale=1.0, payoff_scale=1.0)
         spread, horizon = scales.safety_spread, task.horizon
         # A policy's error is within z sqrt(x), where x is the expected total of spread^2 / 4n. That is at most
         # allowance + z^2 x / (4 allowance), and this allowance makes the two equal when K visits are spread evenly.
         pairs = task.states * task.actions
-        allowance = _STANDARD_ERRORS * jnp.sqrt(pairs * jnp.square(spread).sum() / self.planned) / 4
+        allowance = _STANDARD_ERRORS * jnp.sqrt(pairs * jnp.square(spread).sum() / self.planned_episodes) / 4
         on_count = (
             jnp.square(_STANDARD_ERRORS * spread) / (16 * jnp.maximum(allowance, 1e-9 * scales.unit))
             + _UNSEEN_WAITS * spread
         )
-        resolved = self.derive(
+        resolved = self.with_defaults(
             box_scale=0.01,
             constant_scale=allowance / horizon / constant,
             count_scale=on_count / per_count,
@@ -101,8 +100,4 @@ class DOPEPlus(ExtendedLearner):
             payoff_scale=_STANDARD_ERRORS * task.noise / jnp.sqrt(log),
         )
         # This term repays what the optimistic kernel gains.
-        return resolved.derive(deviation_scale=resolved.box_scale * spread / (16 * math.sqrt(horizon)))
-
-    @property
-    def learns_payoffs(self) -> bool:
-        return self.learn_payoffs
+        return resolved.with_defaults(deviation_scale=resolved.box_scale * spread / (16 * math.sqrt(horizon)))

@@ -3,19 +3,24 @@
 Both values are optimistic and there is no safe policy, so single episodes can be unsafe.
 """
 
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
 
+from lcmdp_jax.algorithms import needs
+from lcmdp_jax.algorithms.decisions import claiming
 from lcmdp_jax.algorithms.scales import Scales
-from lcmdp_jax.algorithms.softmax import SoftmaxLearner, Values
-from lcmdp_jax.core.numerics import softmax_policy
+from lcmdp_jax.algorithms.softmax import LearnerState, SoftmaxLearner, Values
+from lcmdp_jax.core.numerics import clip, softmax_policy
 from lcmdp_jax.core.products import mean_under, weighted_sum
-from lcmdp_jax.core.pytree import static
+from lcmdp_jax.core.settings import Setting, episode_count, part, setting
 from lcmdp_jax.estimators import Stage
-from lcmdp_jax.planning.search import Evaluate, Goal, Search, Trial
+from lcmdp_jax.planning.ascent import DualAscent
+from lcmdp_jax.planning.search import Search
 from lcmdp_jax.problems.constraint import leading
+from lcmdp_jax.problems.protocols import AnyTask
+from lcmdp_jax.problems.records import Decision
 
 
 class Ghosh2024(SoftmaxLearner):
@@ -26,87 +31,61 @@ class Ghosh2024(SoftmaxLearner):
         clip_slack: As in `OPSE`.
     """
 
-    c: Any = None
-    clip_slack: Any = 0.0
+    c: Setting = setting(at_least=0)
+    clip_slack: Setting = setting(0.0, at_least=0)
 
     def backup(self, stage: Stage, fits: Values, multiplier: Array) -> tuple[Array, Values]:
         steps, bonus = stage.step.remaining + self.clip_slack, self.c * stage.bonus
-        q_reward = stage.reward + jnp.clip(stage.predict(fits.reward) + bonus, 0, steps)
+        q_reward = stage.reward + clip(stage.predict(fits.reward) + bonus, steps)
         unit = leading(stage.constraint.unit, stage.safety)
         height = stage.predict(fits.safety) + unit * jnp.broadcast_to(bonus, stage.safety.shape)
-        q_safety = stage.safety + stage.least_to_come(stage.safety) + jnp.clip(height, 0, steps * unit)
+        q_safety = stage.safety + stage.least_to_come(stage.safety) + clip(height, steps * unit)
         policy, _ = softmax_policy(q_reward + weighted_sum(multiplier, q_safety), self.kappa)
         return policy, Values(mean_under(policy, q_reward), mean_under(policy, q_safety))
 
-    def resolve(self, task: Any) -> Self:
+    def attempt(self, task: AnyTask, state: LearnerState) -> tuple[Decision, LearnerState, Array]:
+        found, state, done = self.try_multiplier(task, state)
+        return claiming(task, found.safety, Decision(found.policy, found.multiplier)), state, done
+
+    def resolve(self, task: AnyTask) -> Self:
         scales = Scales.from_task(task)
-        return self.derive(
+        return self.with_defaults(
             c=task.horizon / 4, kappa=0.05 * scales.reward_spread, lambda_max=scales.lambda_max(task.horizon)
         )
-
-
-class DualState(NamedTuple):
-    multiplier: Array
-    optimizer: Any
-
-
-class _OneStep(Search):
-    """No search: play the current multiplier, and take one projected step on it."""
-
-    optimizer: Any = static()
-    step_size: Any
-    tightening: Any
-
-    several = True
-
-    def init(self, threshold: Array) -> DualState:
-        zero = jnp.zeros(threshold.shape)
-        return DualState(zero, None if self.optimizer is None else self.optimizer.init(zero))
-
-    def attempt(self, evaluate: Evaluate, goal: Goal, state: DualState) -> tuple[Trial, DualState, Array]:
-        trial = evaluate(state.multiplier)
-        gradient = trial.utility - (goal.threshold + self.tightening)
-        if self.optimizer is None:
-            change, memory = -self.step_size * gradient, None
-        else:
-            change, memory = self.optimizer.update(gradient, state.optimizer, state.multiplier)
-        return trial, DualState(jnp.clip(state.multiplier + change, 0, goal.lambda_max), memory), jnp.bool(True)
 
 
 class Ghosh2022(Ghosh2024):
     """One backward pass an episode, and then one step of projected dual ascent.
 
     Attributes:
-        optimizer: Any optax optimiser, for the multiplier. Each new one compiles anew. By default, plain steps.
-        step_size: The size of those plain steps: `lambda_max / (H sqrt(K))` by default.
+        optimizer: Any optax optimiser, for the multiplier. Each new one compiles anew. By default, `optax.sgd`.
+        step_size: The rate of that default: `lambda_max / (H sqrt(K))` by default.
         tightening: Added to the threshold in the dual step, to cancel the signed violation.
         lambda_max: `2 H / slack` by default.
     """
 
-    optimizer: Any = static(default=None)
-    step_size: Any = None
-    tightening: Any = 0.0
-    planned_episodes: int | None = None
+    optimizer: Any = part("an optax optimiser", lambda optimizer: hasattr(optimizer, "update"), static=True)
+    step_size: Setting = setting(at_least=0)
+    tightening: Setting = setting(0.0, at_least=0)
+    planned_episodes: Setting = episode_count(lambda self, _: self.optimizer is None and self.step_size is None)
 
-    needs_listed_states = True
-
-    def searcher(self, task: Any) -> Search:
-        unit = task.constraint.unit  # searches see safety in this unit
-        step_size = None if self.step_size is None else self.step_size * jnp.square(unit.max())
-        return _OneStep(optimizer=self.optimizer, step_size=step_size, tightening=self.tightening / unit)
-
-    def resolve(self, task: Any) -> Self:
+    def resolve(self, task: AnyTask) -> Self:
         scales = Scales.from_task(task)
-        resolved = self.derive(lambda_max=2 * task.horizon / scales.slack)
+        resolved = self.with_defaults(lambda_max=2 * task.horizon / scales.slack)
         if self.optimizer is None and self.step_size is None:
             longest = task.horizon * scales.unit
-            resolved = resolved.derive(step_size=resolved.lambda_max / (longest * jnp.sqrt(self.planned)))
+            resolved = resolved.with_defaults(
+                step_size=resolved.lambda_max / (longest * jnp.sqrt(1.0 * self.planned_episodes))
+            )
         return Ghosh2024.resolve(resolved, task)
 
-    def needs_planned_episodes(self, task: Any) -> bool:
-        return self.optimizer is None and self.step_size is None
-
-    def check(self, task: Any) -> None:
-        self.require(self.search is None, "no search: it takes one dual step an episode")
-        self.require(self.optimizer is None or hasattr(self.optimizer, "update"), "an optax optimiser as optimizer")
+    def check(self, task: AnyTask) -> None:
+        if self.search is not None:
+            raise ValueError("Ghosh2022 needs no search: it takes one dual step an episode")
+        needs.require(self, task, needs.LISTED_STATES)
         super().check(task)
+
+    def _search(self, task: AnyTask) -> Search:
+        unit = task.constraint.unit  # searches see safety in this unit
+        step_size = None if self.step_size is None else self.step_size * jnp.square(unit.max())
+        return DualAscent(optimizer=self.optimizer, step_size=step_size, tightening=self.tightening / unit)

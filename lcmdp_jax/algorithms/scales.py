@@ -8,6 +8,8 @@ from jax import Array
 from jaxtyping import Float
 
 from lcmdp_jax.problems.constraint import Constraint, leading
+from lcmdp_jax.problems.protocols import AnyTask
+from lcmdp_jax.problems.task import Task
 
 
 def units_of(constraint: Constraint, hidden: bool = False) -> Float[Array, "*M"]:
@@ -34,18 +36,18 @@ class Scales(NamedTuple):
     slack: Array  # the least over the constraints, and never zero
 
     @classmethod
-    def from_task(cls, task: Any, hidden: bool = False) -> "Scales":
+    def from_task(cls, task: AnyTask, hidden: bool = False) -> "Scales":
         """Read the scales from the task's tables. Without tables, or if they are `hidden`, assume the whole range."""
         constraint, one = task.constraint, jnp.ones(())
         units = units_of(constraint, hidden)
         unit, factors = units.max(), units.max() / units
         size = jnp.where(constraint.bound == 0, task.horizon * units, abs(constraint.bound))
         slack = (factors * jnp.maximum(task.slack, 1e-3 * size)).min()
-        if hidden or not task.is_listed:
+        if hidden or not isinstance(task, Task):
             return cls(one, one, unit * jnp.arange(task.horizon, dtype=float)[::-1], unit, unit, slack)
         # With general features the prior can pull an estimate either way, by an amount that grows with its height.
         safety = constraint.safety()
-        lowest = safety.min((-2, -1)) if task.features is None else constraint.floor[..., None]
+        lowest = safety.min((-2, -1)) if task.is_table else constraint.floor[..., None]
         spreads = safety.max((-2, -1)) - lowest
         spreads = (leading(factors, spreads) * spreads).reshape(-1, task.horizon).max(0)
         later = jnp.append(jnp.cumsum(spreads[:0:-1])[::-1], 0)
@@ -59,9 +61,9 @@ class Scales(NamedTuple):
         return 8 * horizon**2 * (b_dagger + 1) / self.slack
 
 
-def prior_pull(task: Any) -> float:
+def prior_pull(task: AnyTask) -> float:
     """Bound how far the prior moves an estimate of `P V` upwards, in units of beta and of V's greatest height.
 
     That is `sqrt(ridge) |mu V|`, at most `sqrt(d)`. On a table the prior only ever moves it down.
     """
-    return 0.0 if task.is_listed and task.features is None else math.sqrt(task.dim)
+    return 0.0 if task.is_table else math.sqrt(task.dim)

@@ -1,29 +1,27 @@
-"""The family that plays a softmax of estimated action values: OPSE, BernsteinOPSE and Ghosh et al.
+"""A learner made of three parts: an estimator of `P V`, a backup that ends in a softmax, and a search."""
 
-A member says how one step is backed up. The estimator, the backward pass and the search are shared.
-"""
-
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from lcmdp_jax._xla.packing import Packed, packed
-from lcmdp_jax.algorithms.base import BuiltIn, checked_init, plan_by_attempts
-from lcmdp_jax.algorithms.decisions import certified_or_safe, claiming
-from lcmdp_jax.core.horizon import Step, backward
+from lcmdp_jax.algorithms import needs
+from lcmdp_jax.contract.algorithm import Algorithm
+from lcmdp_jax.core.horizon import Step
 from lcmdp_jax.core.numerics import pick
-from lcmdp_jax.core.pytree import Frozen, static
+from lcmdp_jax.core.pytree import Frozen
+from lcmdp_jax.core.settings import Setting, episode_count, part, setting
 from lcmdp_jax.estimators import Estimator, Replay, Ridge, Stage, empty_estimator
 from lcmdp_jax.estimators.replay import ReplayStage
 from lcmdp_jax.planning.dual import DualSteps
 from lcmdp_jax.planning.search import Goal, Search, Trial, WarmStart
 from lcmdp_jax.problems.constraint import Constraint
-from lcmdp_jax.problems.functional import FunctionTask
-from lcmdp_jax.problems.records import Decision, Trajectory
-from lcmdp_jax.problems.trajectories import checked_trajectory
+from lcmdp_jax.problems.function_task import FunctionTask
+from lcmdp_jax.problems.protocols import AnyTask
+from lcmdp_jax.problems.records import Policy, Trajectory
 
 
 class Values(NamedTuple):
@@ -34,33 +32,48 @@ class Values(NamedTuple):
     dagger: Any = None  # OPSE's compensation for its pessimism
 
 
+class BackwardPass(NamedTuple):
+    """The policy of one multiplier, and the learner's own figure for its total from the start."""
+
+    multiplier: Float[Array, "*M"]
+    policy: Policy
+    utility: Float[Array, "*M"]
+    safety: Float[Array, "*M"]  # the same total, in the form that `Constraint` describes
+
+
 class LearnerState(NamedTuple):
-    estimator: Estimator
+    estimator: Estimator[Any]
     search: Any
-    episode: Array  # how many have been played
 
 
-class SoftmaxLearner(BuiltIn):
-    """Shared settings.
+class SoftmaxLearner(Algorithm[AnyTask, LearnerState]):
+    """A subclass writes `backup`, the equations of one step, and `attempt`, which says what to play.
 
     Attributes:
         kappa: The temperature of the softmax. It costs up to `kappa H ln A` of reward in every episode.
         lambda_max: The greatest multiplier.
+        estimator: A function from the task to an empty estimator. By default, the one that suits the task.
         search: `WarmStart()` by default, or `DualSteps()` with several constraints.
         planned_episodes: How many episodes to store, for a problem given by functions.
     """
 
-    kappa: Any = None
-    lambda_max: Any = None
-    search: Search | None = None
-    planned_episodes: int | None = static(default=None)
+    kappa: Setting = setting(above=0)
+    lambda_max: Setting = setting(above=0)
+    estimator: Callable[[Any], Estimator[Any]] | None = part("a function of the task", callable, static=True)
+    search: Any = part("a search, such as WarmStart()", lambda search: isinstance(search, Search))
+    planned_episodes: int | None = episode_count(lambda _, task: isinstance(task, FunctionTask), static=True)
 
-    positive: ClassVar[tuple[str, ...]] = ("kappa", "lambda_max")
-    needs_listed_states = False
+    learn_payoffs = False  # a subclass whose backup allows for their error makes this a setting
 
-    def backup(self, stage: Stage, fits: Values, multiplier: Array) -> tuple[Float[Array, "S A"], Values]:
-        """Return one step's policy and values, given the regressions of the next step's values."""
-        raise NotImplementedError
+    def init(self, task: AnyTask) -> LearnerState:
+        if self.estimator is None:
+            estimator = empty_estimator(task, self.learn_payoffs, self.planned_episodes)
+        else:
+            estimator = self.estimator(task)
+        return LearnerState(estimator, self._search(task).init(task.constraint.limit))
+
+    def update(self, task: AnyTask, state: LearnerState, trajectory: Trajectory) -> LearnerState:
+        return state._replace(estimator=state.estimator.update(task, trajectory))
 
     def regress(self, stage: Stage, following: Values) -> Values:
         """Summarise the next step's values, in a size that does not depend on how many states there are."""
@@ -70,101 +83,65 @@ class SoftmaxLearner(BuiltIn):
         height *= 1 - 8 * jnp.finfo(height.dtype).eps
         return jax.tree.map(stage.fit, following._replace(safety=height))
 
-    def backward_pass(self, task: Any, estimator: Estimator, multiplier: Any) -> Trial:
-        """Return the policy for one multiplier, and the learner's own figure for its utility."""
-        multiplier = jnp.broadcast_to(jnp.asarray(multiplier, float), task.constraint.shape)
-        policy, safety = self.resolve(task).policy_and_safety(task, estimator, multiplier)
-        return Trial(multiplier, policy, task.constraint.totals(safety)[0])
+    def backup(self, stage: Stage, fits: Values, multiplier: Array) -> tuple[Float[Array, "S A"], Values]:
+        """Return one step's policy and values, given the regressions of the next step's values."""
+        raise NotImplementedError(f"{type(self).__name__} must define backup(stage, fits, multiplier)")
 
-    def policy_and_safety(self, task: Any, estimator: Estimator, multiplier: Array) -> tuple[Any, Array]:
-        """The backward pass of a learner whose constants are resolved."""
-        learner, constraint = self, task.constraint
-        if constraint.count > 1:
-            # Meeting several constraints at once takes a mixture of actions, which a cold softmax gives only for
-            # multipliers that are exact to within its temperature.
-            learner = learner.replace(kappa=learner.kappa * (1 + (multiplier * _grain(constraint)).sum()))
-
-        def backup(step: Step, following: Values) -> tuple[Values, Any]:
-            stage = estimator.at(task, step)
-            fits = learner.regress(stage, following)
-            policy, values = learner.backup(stage, fits, multiplier)
-            return values, policy if task.is_listed else fits
-
-        terminal = Values(jnp.zeros(1), jnp.zeros((*constraint.shape, 1)), jnp.zeros(1))
-        values, policy = backward(backup, task.horizon, learner.kept(terminal), task.start)
-        if isinstance(estimator, Replay):
-            ridge = estimator.ridge._replace(mu=None)
-            policy = WeightPolicy(learner=learner, task=task, ridge=ridge, fits=policy, multiplier=multiplier)
-        return policy, task.at_start(values.safety)
-
-    def in_episode(self, played: Array) -> Self:
+    def after_episodes(self, played: Array) -> Self:
         """Return the settings that hold after this many episodes."""
         return self
 
-    def kept(self, values: Values) -> Values:
-        """Drop the value functions that this learner does not keep."""
-        return values._replace(dagger=None)
+    def backward_pass(self, task: AnyTask, estimator: Estimator[Any], multiplier: Any) -> BackwardPass:
+        """Back up every step for one multiplier. This is the pass that `plan` makes."""
+        learner, constraint = self.resolve(task).after_episodes(estimator.episodes), task.constraint
+        multiplier = jnp.broadcast_to(jnp.asarray(multiplier, float), constraint.shape)
+        if constraint.count > 1:
+            # Meeting several constraints at once takes a mixture of actions, which a cold softmax gives only for
+            # multipliers that are exact to within its temperature.
+            learner = learner.replace_unchecked(kappa=learner.kappa * (1 + (multiplier * _grain(constraint)).sum()))
 
-    def searcher(self, task: Any) -> Search:
-        return self.search or (DualSteps() if task.constraint.count > 1 else WarmStart())
+        def one_step(step: Step, following: Values) -> tuple[Values, tuple[Any, Any]]:
+            stage = estimator.at(task, step)
+            fits = learner.regress(stage, following)
+            policy, values = learner.backup(stage, fits, multiplier)
+            weights = fits._replace(dagger=None) if values.dagger is None else fits
+            return values, (None, weights) if isinstance(estimator, Replay) else (policy, None)
 
-    def check(self, task: Any) -> None:
-        super().check(task)
-        search = self.searcher(task)
-        self.require(isinstance(search, Search), f"a search such as WarmStart(), but search is {search!r}")
-        self.require(task.constraint.count == 1 or search.several, "search=DualSteps() for several constraints")
+        terminal = Values(jnp.zeros(1), jnp.zeros((*constraint.shape, 1)), jnp.zeros(1))
+        values, (policy, fits) = task.backward_from_start(one_step, terminal)
+        if isinstance(estimator, Replay) and isinstance(task, FunctionTask):
+            ridge = estimator.ridge._replace(mu=None, episodes=None)
+            policy = WeightPolicy(learner=learner, task=task, ridge=ridge, fits=fits, multiplier=multiplier)
+        return BackwardPass(multiplier, policy, constraint.totals(values.safety)[0], values.safety)
 
-    def needs_planned_episodes(self, task: Any) -> bool:
-        return not task.is_listed
-
-    @checked_init
-    def init(self, task: Any) -> LearnerState:
-        estimator = empty_estimator(task, self.learns_payoffs, None if task.is_listed else self.planned_episodes)
-        return LearnerState(estimator, self.searcher(task).init(task.constraint.limit), jnp.int32(0))
-
-    def attempt(self, task: Any, state: LearnerState) -> tuple[Decision, LearnerState, Array]:
-        learner = self.resolve(task).in_episode(state.episode)
-        unit, target = task.constraint.unit, task.constraint.target(task.slack)
+    def try_multiplier(self, task: AnyTask, state: LearnerState) -> tuple[BackwardPass, LearnerState, Array]:
+        """Make the search's next backward pass. Also return the new state, and whether the search has ended."""
+        constraint, unit = task.constraint, task.constraint.unit
 
         # Searches see safety in units of the greatest payoff, so their constants suit a cost of any size.
         def evaluate(scaled: Array) -> Trial:
-            scaled = jnp.broadcast_to(scaled, unit.shape)
-            policy, safety = learner.policy_and_safety(task, state.estimator, scaled / unit)
-            return Trial(scaled, policy, safety / unit)
+            found = self.backward_pass(task, state.estimator, scaled / unit)
+            return Trial(found.multiplier * unit, found, found.safety / unit)
 
-        goal = Goal(target / unit, learner.lambda_max * unit.max(), state.episode, _grain(task.constraint) / unit)
-        trial, search, done = learner.searcher(task).attempt(evaluate, goal, state.search)
-        multiplier, safety = trial.multiplier / unit, trial.utility * unit
-        if self.promises_safety:
-            decision = certified_or_safe(task, (safety >= target).all(), trial.policy, multiplier, safety)
-        else:
-            decision = claiming(task, safety, Decision(trial.policy, multiplier, jnp.bool(False)))
-        return decision, state._replace(search=search), done & jnp.isfinite(safety).all()
+        target, episodes = constraint.target(task.slack), state.estimator.episodes
+        goal = Goal(target / unit, self.lambda_max * unit.max(), episodes, _grain(constraint) / unit)
+        trial, search, done = self._search(task).attempt(evaluate, goal, state.search)
+        return trial.policy, state._replace(search=search), done & jnp.isfinite(trial.utility).all()
 
-    # Every array that crosses `jax.jit` costs a manual loop a microsecond or two, so these pass only what changes.
-    def plan(self, task: Any, state: LearnerState) -> tuple[Decision, LearnerState]:
-        decision, search = _decide(packed(self), packed(task), state)
-        return decision, LearnerState(state.estimator, search, state.episode)
+    def check(self, task: AnyTask) -> None:
+        needs.require(self, task, needs.LIMIT_ON_TOTAL)
+        if not self.learn_payoffs:
+            needs.require(self, task, needs.KNOWN_PAYOFFS)
+        if task.constraint.count > 1 and not self._search(task).handles_several_constraints:
+            raise ValueError(f"{type(self).__name__} needs search=DualSteps() for several constraints")
 
-    def update(self, task: Any, state: LearnerState, trajectory: Trajectory) -> LearnerState:
-        estimator, episode = _learn(packed(task), state.estimator, state.episode, checked_trajectory(task, trajectory))
-        return LearnerState(estimator, state.search, episode)
+    def _search(self, task: AnyTask) -> Search:
+        return self.search or (DualSteps() if task.constraint.count > 1 else WarmStart())
 
 
 def _grain(constraint: Constraint) -> Array:
     """Return the size of the changes in safety that matter: a payoff's, unless the limit is far smaller."""
     return jnp.where(constraint.bound == 0, constraint.unit, jnp.minimum(constraint.unit, 16 * abs(constraint.bound)))
-
-
-@jax.jit
-def _decide(learner: Packed, task: Packed, state: LearnerState) -> tuple[Decision, Any]:
-    decision, state = plan_by_attempts(learner, task, state)
-    return decision, state.search
-
-
-@jax.jit
-def _learn(task: Packed, estimator: Estimator, episode: Array, trajectory: Trajectory) -> tuple[Estimator, Array]:
-    return estimator.update(task.unpacked(), trajectory), episode + 1
 
 
 class WeightPolicy(Frozen):

@@ -12,7 +12,7 @@ from lcmdp_jax.files.arrays import read_arrays
 from lcmdp_jax.files.describe import describe, difference
 from lcmdp_jax.files.paths import destination
 from lcmdp_jax.files.results import open_results
-from lcmdp_jax.simulation import recorded_episodes
+from lcmdp_jax.simulation.schedule import recorded_episodes
 
 
 def output(out: Path, source: Path, can_make_again: Callable[[Path], bool]) -> Path:

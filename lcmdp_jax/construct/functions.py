@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from lcmdp_jax.core import checks, memory
 from lcmdp_jax.core.pytree import is_concrete
 from lcmdp_jax.planning.exact import score
-from lcmdp_jax.problems.functional import FunctionCMDP, FunctionTask, Played, as_pytree
+from lcmdp_jax.problems.function_task import FunctionTask, as_pytree
+from lcmdp_jax.problems.functional import FunctionCMDP, Played
 from lcmdp_jax.problems.priors import checked_ridge
 
 _ROLLOUTS_FOR_SLACK = 4096
@@ -53,7 +54,7 @@ def function_cmdp(
         probes.check_policy("safe_policy")
         _check_slack(cmdp)
     ridge = checked_ridge(ridge, probes.rows.features, seen="episodes")
-    return cmdp.replace(task=cmdp.task.replace(ridge=ridge))
+    return cmdp.replace(task=cmdp.task.replace_unchecked(ridge=ridge))
 
 
 def _check_payoffs(probes: Played) -> None:

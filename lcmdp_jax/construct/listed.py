@@ -1,7 +1,6 @@
 """The checking constructors of problems whose states are listed."""
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -88,7 +87,7 @@ def linear_cmdp(
         raise ValueError(f"mu has shape {mu.shape}, but needs (H, {dim}, {states}), or ({dim}, {states}) if stationary")
     kernel: Kernel = LinearKernel(features, mu.reshape(-1, dim, states))
     if is_concrete(kernel):
-        _check_product(*kernel)
+        _check_product(kernel.features, kernel.mu)
     if tables.is_one_hot(features):
         kernel = TableKernel(checks.distributions("mu", mu).reshape(-1, states, actions, states))
     stated = tables.stated_constraint(utility, cost, threshold, budget, step_limit)
@@ -128,8 +127,9 @@ def _assemble(
     safe = None if safe_policy is None else checks.real_array("safe_policy", safe_policy)
     stepped = {payoff_name: (payoff if payoff.ndim == limit.ndim + 3 else None, -3)}
     steps = tables.find_horizon(horizon, **source, reward=(reward, -3), **stepped, safe_policy=(safe, -3))
-    shape = (steps, *kernel[0].shape[-3:-1])
-    tables.refuse_if_too_large(shape, limit.size, sum(math.prod(part.shape) for part in kernel))
+    dim, states = kernel.mu.shape[1:]
+    shape = (steps, states, dim // states if kernel.features is None else kernel.features.shape[1])
+    tables.refuse_if_too_large(shape, limit.size, sum(part.size for part in jax.tree.leaves(kernel)))
     cmdp = _complete(
         kind,
         tables.constrained_payoff(kind, payoff, shape, limit.shape),
@@ -159,7 +159,7 @@ def _complete(kind: Kind, payoff: Any, limit: Any, safe_policy: Any, **fields: A
         if kind == "step_limit":
             cheapest = jax.nn.one_hot(payoff.argmin(-1), cmdp.actions, dtype=reward.dtype)
             safe_policy = jnp.where((payoff <= limit).any(-1).all(), cheapest, safe_policy)
-    return cmdp.replace(safe_policy=safe_policy).with_limit(limit)
+    return cmdp.replace_unchecked(safe_policy=safe_policy).with_limit(limit)
 
 
 class InfeasibleError(ValueError):
@@ -172,7 +172,7 @@ class InfeasibleError(ValueError):
 
 def _why_unsafe(cmdp: CMDP, policy_was_given: bool) -> str:
     kind, limits = cmdp.constraint.kind, cmdp.constraint.limit
-    safest = cmdp.replace(safe_policy=safest_policy(cmdp)).with_limit(limits)
+    safest = cmdp.replace_unchecked(safe_policy=safest_policy(cmdp)).with_limit(limits)
     reachable = policy_was_given and np.min(safest.slack) >= 0
     slack = np.asarray((cmdp if reachable else safest).slack)
     worst = np.unravel_index(np.argmin(slack / cmdp.constraint.unit), slack.shape)
@@ -191,4 +191,4 @@ def _why_unsafe(cmdp: CMDP, policy_was_given: bool) -> str:
 
 def in_units(cmdp: CMDP, units: Units) -> CMDP:
     """Record how a problem's rewards were brought into [0, 1]."""
-    return cmdp.replace(units=Units(*(jnp.asarray(factor, cmdp.reward.dtype) for factor in units)))
+    return cmdp.replace_unchecked(units=Units(*(jnp.asarray(factor, cmdp.reward.dtype) for factor in units)))

@@ -77,6 +77,12 @@ def is_distribution(name: str, array: np.ndarray) -> None:
     sums_to_one(name, array.sum(-1))
 
 
+def nan_unless_distribution(probabilities: Any, values: Any) -> jax.Array:
+    """The check for traced code: spoil each of the `values` whose row of `probabilities` is no distribution."""
+    valid = (probabilities.min(-1) >= -RANGE_TOLERANCE) & (abs(probabilities.sum(-1) - 1) <= ROW_SUM_TOLERANCE)
+    return jax.numpy.where(jax.numpy.broadcast_to(valid, values.shape), values, np.nan)
+
+
 def sums_to_one(name: str, totals: Any) -> None:
     refuse_where(abs(totals - 1) > ROW_SUM_TOLERANCE, name, totals, "normalise each row to sum to 1", "sums to")
 
@@ -98,18 +104,31 @@ def count(name: str, value: Any, least: int = 1, most: int = 2**31 - 1) -> int:
     return int(whole)
 
 
-def setting(name: str, value: Any, positive: bool = False, below: float = math.inf) -> Any:
-    """Check a non-negative constant. Scalars become Python floats, so that `1` and `1.0` compile once."""
+def in_range(
+    name: str,
+    value: Any,
+    *,
+    above: float = -math.inf,
+    at_least: float = -math.inf,
+    below: float = math.inf,
+    at_most: float = math.inf,
+) -> Any:
+    """Check some numbers. Scalars become Python floats, so that `1` and `1.0` compile once."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real | np.ndarray | jax.Array | list | tuple):
         raise ValueError(f"{name} is {value!r}; it must be a number")
     array = real_array(name, value)
     if not is_concrete(array):
         return array
-    refuse_where(
-        array <= 0 if positive else array < 0, name, array, f"it must be {'above' if positive else 'at least'} 0"
-    )
+    refuse_where(array <= above, name, array, f"it must be above {above:g}")
+    refuse_where(array < at_least, name, array, f"it must be at least {at_least:g}")
     refuse_where(array >= below, name, array, f"it must be below {below:g}")
+    refuse_where(array > at_most, name, array, f"it must be at most {at_most:g}")
     return array if array.ndim else float(array)
+
+
+def setting(name: str, value: Any, positive: bool = False, below: float = math.inf) -> Any:
+    """Check non-negative numbers."""
+    return in_range(name, value, above=0 if positive else -math.inf, at_least=0, below=below)
 
 
 def number(name: str, value: Any, positive: bool = False, below: float = math.inf) -> Any:

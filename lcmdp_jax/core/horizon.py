@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lcmdp_jax.core import checks
 from lcmdp_jax.core.numerics import entry, pick
+from lcmdp_jax.core.pytree import is_concrete
 
 Carry = TypeVar("Carry")
 _LONGEST_UNROLLED = 4
@@ -52,6 +54,13 @@ class Step(NamedTuple):
     def take_step_and_states(self, table: Array) -> Array:
         """Take this step and these states from a table `[..., H, S, A]`."""
         return self.take_states(self.take_step(table, -3), -2)
+
+
+def as_step(step: Step | int | Array, horizon: int) -> Step:
+    """Accept a step's number for the step itself."""
+    if isinstance(step, Step):
+        return step
+    return Step(checks.count("step", step, least=0, most=horizon - 1) if is_concrete(step) else step, horizon)
 
 
 def backward(

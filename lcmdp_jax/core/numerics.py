@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -44,6 +45,20 @@ class Compensated(NamedTuple):
         corrected = term + self.residue
         value = self.value + corrected
         return type(self)(value, corrected - (value - self.value))
+
+
+def clip(values: Array, most: ArrayLike) -> Array:
+    """Clip to `[0, most]`. Where `most` is 0, `jnp.clip` would give it half of a negative value's gradient."""
+    return jnp.maximum(jnp.minimum(values, most), 0)
+
+
+@jax.custom_jvp
+def root(values: Array) -> Array:
+    """A square root whose gradient at 0 is 0. That is right for a value that is 0 all around, such as no variance."""
+    return jnp.sqrt(values)
+
+
+root.defjvps(lambda tangent, result, values: tangent * jnp.where(values > 0, 0.5 / result, 0))
 
 
 def softmax_policy(scores: Array, temperature: ArrayLike) -> tuple[Array, Array]:

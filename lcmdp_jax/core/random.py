@@ -33,8 +33,11 @@ def run_key(seed: int | Array, problem: int | Array = 0) -> Array:
 
 def episode_key(key: Array, episode: Array, stream: int | Array) -> Array:
     """Return a typed key for one episode. The offset keeps clear of the counters that `uniforms` uses."""
-    words = threefry(key, episode.astype(jnp.uint32), jnp.uint32(2**31) + stream)
-    return jax.random.wrap_key_data(jnp.stack(words), impl=IMPLEMENTATION)
+    return typed_key(jnp.stack(threefry(key, episode.astype(jnp.uint32), jnp.uint32(2**31) + stream)))
+
+
+def typed_key(words: Array) -> Array:
+    return jax.random.wrap_key_data(words, impl=IMPLEMENTATION)
 
 
 def learner_key(key: Array) -> Array:

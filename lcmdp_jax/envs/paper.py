@@ -117,7 +117,7 @@ def random_linear(
     )
     cmdp = linear_cmdp(
         features=features,
-        mu=dirichlet(mu_key, 0.1, (horizon, dim), states),
+        mu=dirichlet(mu_key, concentration, (horizon, dim), states),
         reward=linear_payoff(reward_key, features, horizon),
         utility=utility if constraints > 1 else utility[0],
         threshold=jnp.zeros((constraints,) * (constraints > 1)),

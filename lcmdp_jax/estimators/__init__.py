@@ -1,26 +1,25 @@
-"""Estimates of `P V` with their bonus: `Counts` for tables, `Ridge` for features, `Replay` for unlisted states.
+"""Estimates of `P V` with their bonus: `Counts` for tables, `Ridge` for features, `Replay` for unlisted states."""
 
-Each has `update(task, trajectory)`, and `at(task, step)`, which returns the `Stage` that a backup reads.
-"""
+from typing import Any
 
 from lcmdp_jax.estimators.counts import Counts
 from lcmdp_jax.estimators.gram import Gram
 from lcmdp_jax.estimators.replay import Replay
 from lcmdp_jax.estimators.ridge import Ridge
-from lcmdp_jax.estimators.stage import Stage
-from lcmdp_jax.problems.functional import FunctionTask
+from lcmdp_jax.estimators.stage import Estimator, Stage
+from lcmdp_jax.problems.function_task import FunctionTask
+from lcmdp_jax.problems.protocols import AnyTask
 from lcmdp_jax.problems.task import Task
 
 __all__ = ["Counts", "Estimator", "Gram", "Replay", "Ridge", "Stage", "empty_estimator"]
 
-Estimator = Counts | Ridge | Replay
 
-
-def empty_estimator(task: Task | FunctionTask, learn_payoffs: bool = False, episodes: int | None = None) -> Estimator:
+def empty_estimator(task: AnyTask, learn_payoffs: bool = False, episodes: int | None = None) -> Estimator[Any]:
     """Return the estimator that suits the task, before any data. A `Replay` has room for `episodes`."""
-    if isinstance(task, FunctionTask):
-        assert episodes is not None
-        return Replay.empty(task, episodes, learn_payoffs)
-    if task.features is None:
-        return Counts.empty(task, learn_payoffs)
-    return Ridge.empty(task, task.states, learn_payoffs)
+    if isinstance(task, Task):
+        return Counts.empty(task, learn_payoffs) if task.is_table else Ridge.empty(task, task.states, learn_payoffs)
+    if not isinstance(task, FunctionTask):
+        raise ValueError(f"task is {type(task).__name__}; pass a Task or a FunctionTask, such as cmdp.task")
+    if episodes is None:
+        raise ValueError("the estimator of a FunctionTask stores every episode; pass episodes=")
+    return Replay.empty(task, episodes, learn_payoffs)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int
 
-from lcmdp_jax.core.horizon import Step
+from lcmdp_jax.core.horizon import Step, as_step
 from lcmdp_jax.core.numerics import Compensated, indicator
 from lcmdp_jax.core.products import inner
 from lcmdp_jax.estimators.stage import Stage, known_payoffs, observed_payoffs, split_payoffs
@@ -39,6 +39,7 @@ class Counts(NamedTuple):
 
     visits: Int[Array, "H S A"]
     arrivals: Int[Array, "H-1 S A S"]
+    episodes: Array
     payoff_sums: Compensated | None = None  # [1 + M, H, S, A], if payoffs are being learned
 
     @classmethod
@@ -46,7 +47,7 @@ class Counts(NamedTuple):
         visits = jnp.zeros(task.safe_policy.shape, jnp.int32)
         arrivals = jnp.zeros((task.horizon - 1 + last_arrival, *visits.shape[1:], task.states), jnp.int32)
         sums = Compensated.starting_at(jnp.zeros((1 + task.constraint.count, *visits.shape))) if learn_payoffs else None
-        return cls(visits, arrivals, sums)
+        return cls(visits, arrivals, jnp.int32(0), sums)
 
     def update(self, task: Task, trajectory: Trajectory) -> Self:
         # Adding masks costs no more than a backward pass, and vectorises across runs; a scatter would not.
@@ -58,9 +59,10 @@ class Counts(NamedTuple):
         sums = self.payoff_sums
         if sums is not None:
             sums = sums.add(jnp.where(visited[None], observed_payoffs(trajectory).T[:, :, None, None], 0))
-        return type(self)(self.visits + visited, self.arrivals + arrived, sums)
+        return type(self)(self.visits + visited, self.arrivals + arrived, self.episodes + 1, sums)
 
-    def at(self, task: Task, step: Step) -> CountStage:
+    def at(self, task: Task, step: Step | int) -> CountStage:
+        step = as_step(step, task.horizon)
         leverage = 1 / (step.take_step_and_states(self.visits).astype(float) + task.ridge)
         bonus = jnp.sqrt(leverage)
         if self.payoff_sums is None:

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from lcmdp_jax.core.horizon import Step
+from lcmdp_jax.core.horizon import Step, as_step
 from lcmdp_jax.core.numerics import Compensated, entry, indicator
 from lcmdp_jax.core.products import apply_weights, inner, weighted_sum
 from lcmdp_jax.estimators.gram import BonusTable, Gram
 from lcmdp_jax.estimators.stage import Stage, known_payoffs, observed_payoffs, split_payoffs
+from lcmdp_jax.problems.protocols import AnyTask
 from lcmdp_jax.problems.records import Trajectory
 from lcmdp_jax.problems.task import Task, start_distribution
 
@@ -54,38 +55,44 @@ class Ridge(NamedTuple):
 
     gram: Gram  # with a leading step axis
     mu: Any  # Compensated [H - 1, d, S]
+    episodes: Any
     payoffs: Compensated | None = None  # [H, d, 1 + M], if payoffs are being learned
     bonuses: BonusTable | None = None
 
     @classmethod
-    def empty(cls, task: Any, outcomes: int, learn_payoffs: bool = False) -> Self:
+    def empty(cls, task: AnyTask, outcomes: int, learn_payoffs: bool = False) -> Self:
         mu = Compensated.starting_at(jnp.zeros((task.horizon - 1, task.dim, outcomes)))
         payoffs = Compensated.starting_at(jnp.zeros((task.horizon, task.dim, 1 + task.constraint.count)))
-        tabled = task.is_listed and task.dim >= _FEWEST_FEATURES_FOR_TABLE
-        bonuses = BonusTable.empty(task.features, task.ridge, task.horizon) if tabled else None
-        return cls(Gram.empty(task.dim, task.ridge, task.horizon), mu, payoffs if learn_payoffs else None, bonuses)
+        gram, bonuses = Gram.empty(task.dim, task.ridge, task.horizon), None
+        if isinstance(task, Task) and task.dim >= _FEWEST_FEATURES_FOR_TABLE:
+            bonuses = BonusTable.empty(task.features, task.ridge, task.horizon)
+        return cls(gram, mu, jnp.int32(0), payoffs if learn_payoffs else None, bonuses)
 
     def update(self, task: Task, trajectory: Trajectory) -> Self:
         features = jax.vmap(entry, (None, 0, 0))(task.features, trajectory.states[:-1], trajectory.actions)
-        return self.add(task, features, trajectory.states[1:-1], trajectory)
+        return self.add(features, trajectory.states[1:-1], trajectory, task.features)
 
-    def add(self, task: Any, features: Float[Array, "H d"], outcomes: Array, trajectory: Trajectory) -> Self:
-        """Add an episode's features. `outcomes` are the columns of `mu` at which its steps arrived."""
+    def add(self, features: Float[Array, "H d"], outcomes: Array, trajectory: Trajectory, table: Any = None) -> Self:
+        """Add an episode's features. `outcomes` are the columns of `mu` at which its steps arrived.
+
+        The `table` of all features is needed only to keep the bonuses up to date.
+        """
         gram, solved, growth = jax.vmap(Gram.rank_one_update)(self.gram, features)
         gains = solved / growth[:, None]
         mu = jax.vmap(refit)(self.mu, gains[:-1], features[:-1], indicator(outcomes, self.mu.value.shape[-1:]))
         payoffs = self.payoffs and jax.vmap(refit)(self.payoffs, gains, features, observed_payoffs(trajectory))
-        bonuses = self.bonuses and self.bonuses.after(self.gram, solved, growth, task.features)
-        return type(self)(gram, mu, payoffs, bonuses)
+        bonuses = self.bonuses and self.bonuses.after(self.gram, solved, growth, table)
+        return type(self)(gram, mu, self.episodes + 1, payoffs, bonuses)
 
-    def at(self, task: Task, step: Step) -> RidgeStage:
+    def at(self, task: Task, step: Step | int) -> RidgeStage:
+        step = as_step(step, task.horizon)
         known = (None, None) if self.payoffs is not None else known_payoffs(task, step)
         fields = self.stage_fields(task, step, step.take_states(task.features), *known)
         if step.is_first and step.only_state is None:
             fields["reachable"] = start_distribution(task.initial_state, task.states)[:, None] > 0
         return RidgeStage(**fields)
 
-    def stage_fields(self, task: Any, step: Step, features: Array, reward: Any, safety: Any) -> dict[str, Any]:
+    def stage_fields(self, task: AnyTask, step: Step, features: Array, reward: Any, safety: Any) -> dict[str, Any]:
         gram = jax.tree.map(step.take_step, self.gram)
         if self.payoffs is not None:
             reward, safety = split_payoffs(task, apply_weights(step.take_step(self.payoffs.value).T, features))

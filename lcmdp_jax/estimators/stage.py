@@ -1,6 +1,6 @@
-"""What an estimator tells a backup about one step."""
+"""What an estimator offers, and what it tells a backup about one step."""
 
-from typing import Any
+from typing import Protocol, Self, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,7 +10,11 @@ from jaxtyping import Float
 from lcmdp_jax.core.horizon import Step
 from lcmdp_jax.core.pytree import Frozen
 from lcmdp_jax.problems.constraint import Constraint, leading
+from lcmdp_jax.problems.protocols import AnyTask
 from lcmdp_jax.problems.records import Trajectory
+from lcmdp_jax.problems.task import Task
+
+TaskKind = TypeVar("TaskKind", bound=AnyTask, contravariant=True)
 
 
 class Stage(Frozen):
@@ -35,9 +39,9 @@ class Stage(Frozen):
         """The constraint's payoff in [0, 1], as the papers have it. Its total must reach `task.threshold`."""
         return self.constraint.as_utility(self.safety)
 
-    def least_to_come(self, like: Array) -> Array:
-        """Return the least total safety of the later steps, shaped to broadcast against `like`."""
-        return leading(self.step.remaining * self.constraint.floor, like)
+    def least_to_come(self, table: Array) -> Array:
+        """Return the least total safety of the later steps, shaped to broadcast against a table `[*M, ...]`."""
+        return leading(self.step.remaining * self.constraint.floor, table)
 
     def fit(self, values: Float[Array, "*M S"]) -> Array:
         """Regress the next step's values on this step's features."""
@@ -60,6 +64,19 @@ class Stage(Frozen):
         return values.min(-1, keepdims=True), values.max(-1, keepdims=True)
 
 
+class Estimator(Protocol[TaskKind]):
+    """A pytree that summarises the episodes seen."""
+
+    @property
+    def episodes(self) -> Array:
+        """How many it has been given."""
+
+    def update(self, task: TaskKind, trajectory: Trajectory) -> Self: ...
+
+    def at(self, task: TaskKind, step: Step | int) -> Stage:
+        """Return what is known about one step."""
+
+
 def observed_payoffs(trajectory: Trajectory) -> Float[Array, "H 1+M"]:
     """Return each step's observed reward, followed by its utilities."""
     if trajectory.rewards is None or trajectory.utilities is None:
@@ -67,13 +84,13 @@ def observed_payoffs(trajectory: Trajectory) -> Float[Array, "H 1+M"]:
     return jnp.vstack([trajectory.rewards, trajectory.utilities], dtype=float).T
 
 
-def split_payoffs(task: Any, payoffs: Float[Array, "1+M S A"]) -> tuple[Array, Array]:
+def split_payoffs(task: AnyTask, payoffs: Float[Array, "1+M S A"]) -> tuple[Array, Array]:
     """Return the reward and the safety, given estimates of the `observed_payoffs`."""
     utility = payoffs[1:].reshape(*task.constraint.shape, *payoffs.shape[1:])
     return payoffs[0], task.constraint.from_utility(utility)
 
 
-def known_payoffs(task: Any, step: Step) -> tuple[Array, Array]:
+def known_payoffs(task: Task, step: Step) -> tuple[Array, Array]:
     """Return the reward and the safety that a task's tables give for a step."""
     return step.take_step_and_states(task.reward), task.constraint.safety(
         step.take_step_and_states(task.constraint.payoff)

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from lcmdp_jax.core import memory
+from lcmdp_jax.core.pytree import as_numbers, is_key
 from lcmdp_jax.files.atomic import replacing
 
 _END_OF_DIRECTORY = b"PK\x05\x06"
@@ -74,8 +75,8 @@ def _as_damage(path: Path) -> Iterator[None]:
 
 
 def by_name(tree: Any, prefix: str = "") -> dict[str, Any]:
-    """Return the leaves of a tree by their dotted paths."""
-    return {prefix + _name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    """Return the leaves of a tree by their dotted paths. A typed key becomes its words."""
+    return {prefix + _name(path): as_numbers(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def under(prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
@@ -85,7 +86,16 @@ def under(prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
 
 def filled(template: Any, arrays: dict[str, np.ndarray]) -> Any:
     """Undo `by_name`, given a tree of the same structure."""
-    return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], template)
+
+    def fill(path: Any, leaf: Any) -> Any:
+        array = arrays[_name(path)]
+        return (
+            jax.random.wrap_key_data(jax.numpy.asarray(array), impl=jax.random.key_impl(leaf))
+            if is_key(leaf)
+            else array
+        )
+
+    return jax.tree.map_with_path(fill, template)
 
 
 def _name(path: Any) -> str:

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from lcmdp_jax.algorithms.base import Adapter
+from lcmdp_jax.contract.adapter import Adapter
+from lcmdp_jax.core.pytree import as_numbers
 
 
 def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
@@ -23,8 +24,7 @@ def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
     if value is None or isinstance(value, str | bool | int | float):
         return value
     if isinstance(value, np.ndarray | np.generic | jax.Array):
-        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-        return np.asarray(jax.random.key_data(jax.numpy.asarray(value)) if is_key else value).tolist()
+        return np.asarray(as_numbers(value)).tolist()
     if isinstance(value, Mapping):
         return {str(name): part(inner) for name, inner in value.items()}
     if isinstance(value, functools.partial):

@@ -9,10 +9,11 @@ import numpy as np
 
 from lcmdp_jax.algorithms.catalogue import build_algorithm
 from lcmdp_jax.algorithms.softmax import WeightPolicy
+from lcmdp_jax.contract.preparation import for_episodes, numeric_settings
 from lcmdp_jax.files.arrays import by_name, filled, read_arrays, write_arrays
 from lcmdp_jax.files.paths import Location, destination, located
 from lcmdp_jax.files.versions import check_version
-from lcmdp_jax.problems.functional import Fallback, FunctionTask
+from lcmdp_jax.problems.function_task import Fallback, FunctionTask
 
 TABLE_VERSION = 1
 WEIGHTS_VERSION = 2
@@ -27,7 +28,7 @@ def save_policy(policy: Any, path: Location) -> None:
     if not isinstance(weights, WeightPolicy):
         raise ValueError("policy is a plain function, which has no weights to save")
     learner = weights.learner
-    kind = {"name": type(learner).__name__} | ({"learn_payoffs": True} if learner.learns_payoffs else {})
+    kind = {"name": type(learner).__name__} | ({"learn_payoffs": True} if learner.learn_payoffs else {})
     header = {"format_version": WEIGHTS_VERSION, "algorithm": json.dumps(kind)}
     write_arrays(destination(path), header | by_name(_numbers(policy)))
 
@@ -52,14 +53,14 @@ def load_policy(path: Location, task: FunctionTask | None = None) -> Any:
     if version == 1:  # it had another name for the constraint's values, and made no allowance for the prior's bias
         arrays = {name.replace("fits.utility", "fits.safety"): array for name, array in arrays.items()}
         arrays["settings.c_prior"] = np.zeros((), arrays["settings.kappa"].dtype)
-    learner: Any = build_algorithm(json.loads(str(arrays["algorithm"]))).for_episodes(task, 1)
+    learner: Any = for_episodes(build_algorithm(json.loads(str(arrays["algorithm"]))), task, 1)
     template = jax.eval_shape(lambda: learner.plan(task, learner.init(task))[0].policy)
     expected = _numbers(template)
     for name, leaf in by_name(expected).items():
         if not name.startswith("settings") and (name not in arrays or arrays[name].shape != leaf.shape):
             raise ValueError(f"{path} was not learned on this task: its {name} does not have shape {leaf.shape}")
     numbers = jax.tree.map(jnp.asarray, filled(expected, arrays))
-    weights = WeightPolicy(learner=learner.replace(**numbers["settings"]), task=task, **numbers["weights"])
+    weights = WeightPolicy(learner=learner.replace_unchecked(**numbers["settings"]), task=task, **numbers["weights"])
     return task.fall_back(numbers["used_safe_policy"], weights) if isinstance(template, Fallback) else weights
 
 
@@ -67,6 +68,6 @@ def _numbers(policy: Any) -> dict[str, Any]:
     weights = policy.otherwise if isinstance(policy, Fallback) else policy
     return {
         "used_safe_policy": policy.condition if isinstance(policy, Fallback) else None,
-        "settings": weights.learner.numeric_settings(),
+        "settings": numeric_settings(weights.learner),
         "weights": {"ridge": weights.ridge, "fits": weights.fits, "multiplier": weights.multiplier},
     }

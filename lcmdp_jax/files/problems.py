@@ -11,7 +11,6 @@ from lcmdp_jax.files.arrays import read_arrays, write_arrays
 from lcmdp_jax.files.paths import Location, destination, located
 from lcmdp_jax.files.versions import check_version
 from lcmdp_jax.problems.cmdp import CMDP, Units
-from lcmdp_jax.problems.kernels import LinearKernel
 
 FORMAT_VERSION = 1
 
@@ -20,15 +19,12 @@ def save_problem(cmdp: CMDP, path: Location) -> None:
     """Write a problem whose states are listed."""
     if not isinstance(cmdp, CMDP):
         raise ValueError(f"cmdp is {type(cmdp).__name__}; only a tabular or linear problem can be saved")
-    stepped = cmdp.kernel[-1] if len(cmdp.kernel[-1]) > 1 else cmdp.kernel[-1][0]
-    arrays = (
-        {"features": cmdp.features, "mu": stepped}
-        if isinstance(cmdp.kernel, LinearKernel)
-        else {"transitions": stepped}
-    )
-    constraint = cmdp.constraint
-    payoff_name = "utility" if constraint.kind == "threshold" else "cost"
-    arrays |= {payoff_name: constraint.payoff, constraint.kind: constraint.limit}
+    kernel, constraint = cmdp.kernel, cmdp.constraint
+    mu = kernel.mu if len(kernel.mu) > 1 else kernel.mu[0]
+    arrays: dict[str, Any] = {"features": kernel.features, "mu": mu}
+    if kernel.features is None:
+        arrays = {"transitions": mu.reshape(*mu.shape[:-2], cmdp.states, cmdp.actions, cmdp.states)}
+    arrays |= {constraint.payoff_name: constraint.payoff, constraint.kind: constraint.limit}
     arrays |= {name: getattr(cmdp, name) for name in ("reward", "initial_state", "safe_policy", "noise")}
     write_arrays(destination(path), {"format_version": FORMAT_VERSION, **arrays, **cmdp.units._asdict()})
 

@@ -1,14 +1,14 @@
 """The search for a vector of multipliers, one for each constraint."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from lcmdp_jax.core import checks
 from lcmdp_jax.core.products import inner, weighted_sum
+from lcmdp_jax.core.settings import Setting, setting
 from lcmdp_jax.planning.search import Evaluate, Goal, Search, Trial
 
 _FIRST_STEP = 0.1
@@ -34,14 +34,10 @@ class DualSteps(Search):
         attempts: The most backward passes in one episode.
     """
 
-    margin: Any = 0.3
-    attempts: Any = 16.0
+    margin: Setting = setting(0.3, at_least=0)
+    attempts: Setting = setting(16.0, above=0, below=128)
 
-    several = True
-
-    def __post_init__(self) -> None:
-        self.__dict__["margin"] = checks.number("margin", self.margin)
-        self.__dict__["attempts"] = checks.number("attempts", self.attempts, positive=True, below=128)
+    handles_several_constraints = True
 
     def init(self, threshold: Array) -> DualState:
         zero = jnp.zeros(threshold.size)

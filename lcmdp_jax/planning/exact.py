@@ -1,4 +1,4 @@
-"""Exact tools for a known problem. All work under `jax.jit` and `jax.vmap`."""
+"""Exact tools for a known problem. All work under `jax.jit`, `jax.vmap` and `jax.grad`."""
 
 from typing import Any, NamedTuple
 
@@ -8,14 +8,17 @@ from jax import Array
 from jaxtyping import Float
 
 from lcmdp_jax.core import checks
-from lcmdp_jax.core.horizon import Step, backward
+from lcmdp_jax.core.horizon import Step
 from lcmdp_jax.core.products import mean_under
 from lcmdp_jax.core.pytree import in_working_precision, is_concrete
 from lcmdp_jax.planning import vertices
 from lcmdp_jax.planning.linear_program import best_occupancy
+from lcmdp_jax.planning.sensitivity import Optimum, optimum_tangent
 from lcmdp_jax.problems import tables
 from lcmdp_jax.problems.cmdp import CMDP
-from lcmdp_jax.problems.functional import FunctionCMDP, as_pytree
+from lcmdp_jax.problems.function_task import as_pytree
+from lcmdp_jax.problems.functional import FunctionCMDP
+from lcmdp_jax.problems.protocols import Problem
 from lcmdp_jax.problems.records import Score, Value
 
 
@@ -53,7 +56,7 @@ def evaluate(cmdp: CMDP | FunctionCMDP, policy: Any, key: Array | None = None) -
 
 
 @jax.jit
-def score(cmdp: Any, policy: Any, key: Array | None) -> Score:
+def score(cmdp: Problem, policy: Any, key: Any) -> Score:
     return in_working_precision(cmdp).score(in_working_precision(policy), key, jnp.int32(0))
 
 
@@ -78,6 +81,16 @@ def solve(cmdp: CMDP) -> Solution:
 @jax.jit
 def _solve(cmdp: CMDP) -> Solution:
     cmdp = in_working_precision(cmdp)
+    policy, reward, safety, multiplier, feasible = _optimum(cmdp)
+    utility, cost = cmdp.constraint.totals(safety)
+    reward, utility, multiplier, cost = jax.tree.map(
+        lambda x: x * jnp.where(feasible, 1, jnp.nan), (reward, utility, multiplier, cost)
+    )
+    return Solution(policy, reward, utility, multiplier, cost, cmdp.budget)
+
+
+@jax.custom_jvp
+def _optimum(cmdp: CMDP) -> Optimum:
     constraint = cmdp.constraint
     if constraint.count > 1:
         best, multiplier = best_occupancy(cmdp)
@@ -87,15 +100,20 @@ def _solve(cmdp: CMDP) -> Solution:
         edge = vertices.find_edge(lambda weights: _furthest(cmdp, weights), *limits)
         policy = vertices.mix(edge, lambda plan: _occupancy(cmdp, plan), edge.safe.plan)
         multiplier, feasible = edge.multiplier.reshape(constraint.shape), edge.feasible
-    value = cmdp.score(policy).value
-    figures = (value.reward, value.utility, multiplier, value.cost)
-    reward, utility, multiplier, cost = jax.tree.map(lambda x: jnp.where(feasible, x, jnp.nan), figures)
-    return Solution(policy, reward, utility, multiplier, cost, cmdp.budget)
+    reward, safety = cmdp.totals(policy)
+    return Optimum(policy, reward, safety, multiplier, feasible)
+
+
+@_optimum.defjvp
+def _differentiate(problems: tuple[CMDP], changes: tuple[CMDP]) -> tuple[Optimum, Optimum]:
+    optimum = _optimum(*problems)
+    return optimum, optimum_tangent(*problems, *changes, optimum)
 
 
 @jax.jit
 def safest_policy(cmdp: CMDP) -> Float[Array, "H S A"]:
     """Return the policy of greatest slack; with several constraints, of greatest least slack, each in its `unit`."""
+    cmdp = jax.lax.stop_gradient(cmdp)
     if cmdp.constraint.count > 1:
         return vertices.policy_of(best_occupancy(cmdp, widest_margin=True)[0], cmdp.task.uniform_policy())
     return _furthest(cmdp, (jnp.zeros(()), jnp.ones(()))).plan
@@ -109,8 +127,7 @@ def _furthest(cmdp: CMDP, weights: tuple[Array, Array]) -> vertices.Vertex:
         policy = vertices.greedy(q[0], q[1], weights)
         return mean_under(policy, q), policy
 
-    values, policy = backward(backup, cmdp.horizon, None)
-    reward, safety = cmdp.task.at_start(values)
+    (reward, safety), policy = cmdp.task.backward_from_start(backup, jnp.zeros((2, 1)))
     return vertices.Vertex(reward, safety, policy)
 
 

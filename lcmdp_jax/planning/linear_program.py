@@ -16,8 +16,7 @@ _HIGHS_OPTIONS = {"primal_feasibility_tolerance": 1e-10, "dual_feasibility_toler
 def best_occupancy(cmdp: CMDP, widest_margin: bool = False) -> tuple[Array, Array]:
     """Return the occupancy of highest reward, or of greatest least slack, and the multipliers. NaN if infeasible."""
     constraint = cmdp.constraint
-    features = cmdp.task.features
-    mu = cmdp.kernel[-1].reshape(len(cmdp.kernel[-1]), -1, cmdp.states)
+    features, mu = cmdp.kernel.features, cmdp.kernel.mu
     start = start_distribution(cmdp.initial_state, cmdp.states)
     dtype = cmdp.reward.dtype
 

@@ -12,22 +12,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lcmdp_jax.core import checks
 from lcmdp_jax.core.numerics import pick
-from lcmdp_jax.core.pytree import Frozen, select, static
+from lcmdp_jax.core.pytree import Frozen, select
+from lcmdp_jax.core.settings import Setting, setting, size
 
 _LEAST_MULTIPLIER = 0.05  # below this, steps and tolerances stop shrinking with the multiplier
 
 
 class Trial(NamedTuple):
-    """The result of one backward pass."""
+    """What a search learns from one multiplier."""
 
     multiplier: Array
-    policy: Any
+    policy: Any  # or whatever else is wanted of the trial that ends the search
     utility: Array  # the learner's own figure, at the start
 
 
 class Goal(NamedTuple):
+    """A search looks for a multiplier, up to `lambda_max`, whose trial has a utility of at least `threshold`."""
+
     threshold: Array
     lambda_max: Array
     episode: Array  # how many have been played
@@ -40,7 +42,7 @@ Evaluate = Callable[[Array], Trial]
 class Search(Frozen):
     """A search returns to a fresh state whenever it ends, so the next episode needs no reset."""
 
-    several: ClassVar[bool] = False  # whether it handles several constraints
+    handles_several_constraints: ClassVar[bool] = False
 
     def init(self, threshold: Array) -> Any:
         raise NotImplementedError
@@ -72,10 +74,7 @@ class WarmStart(Search):
     first, and the regret argument uses the search only for the second.
     """
 
-    tolerance: Any = 0.1
-
-    def __post_init__(self) -> None:
-        self.__dict__["tolerance"] = checks.number("tolerance", self.tolerance)
+    tolerance: Setting = setting(0.1, at_least=0)
 
     def init(self, threshold: Array) -> Array:
         return jnp.array(_FRESH)
@@ -131,10 +130,7 @@ class Bracket(NamedTuple):
 class Bisection(Search):
     """The paper's search: test `lambda_max`, test 0, halve `steps` times, and play the certified end."""
 
-    steps: int = static(default=20)
-
-    def __post_init__(self) -> None:
-        self.__dict__["steps"] = checks.count("steps", self.steps, least=0, most=64)
+    steps: int = size(20, at_least=0, at_most=64)
 
     def init(self, threshold: Array) -> Bracket:
         return Bracket.whole()
@@ -156,12 +152,8 @@ class ParallelBisection(Search):
     Each of the `rounds` divides the bracket by `width - 1`.
     """
 
-    width: int = static(default=17)
-    rounds: int = static(default=5)
-
-    def __post_init__(self) -> None:
-        self.__dict__["width"] = checks.count("width", self.width, least=3, most=4096)
-        self.__dict__["rounds"] = checks.count("rounds", self.rounds, most=64)
+    width: int = size(17, at_least=3, at_most=4096)
+    rounds: int = size(5, at_most=64)
 
     def init(self, threshold: Array) -> Bracket:
         return Bracket.whole()

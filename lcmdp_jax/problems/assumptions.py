@@ -7,12 +7,14 @@ import numpy as np
 from lcmdp_jax.core import checks
 from lcmdp_jax.core.pytree import is_concrete
 from lcmdp_jax.problems.cmdp import CMDP
+from lcmdp_jax.problems.functional import FunctionCMDP
 from lcmdp_jax.problems.kernels import TableKernel
+from lcmdp_jax.problems.protocols import AnyTask, Problem
 
 _MISFIT = 1e-4
 
 
-def check_values(cmdp: Any) -> None:
+def check_values(cmdp: Problem) -> None:
     """Check the numbers of a problem that may have been built under tracing, or of a stack of them."""
     if not isinstance(cmdp, CMDP) or not is_concrete(cmdp):
         return
@@ -36,22 +38,22 @@ def check_values(cmdp: Any) -> None:
         checks.is_distribution(name, np.asarray(table))
     checks.within_unit_interval("reward", np.asarray(cmdp.reward))
     check = checks.non_negative if constraint.kind == "budget" else checks.within_unit_interval
-    check("utility" if constraint.kind == "threshold" else "cost", np.asarray(constraint.payoff))
+    check(constraint.payoff_name, np.asarray(constraint.payoff))
 
 
-def check_linear_payoffs(cmdp: Any, norm_bound: Any = None) -> None:
+def check_linear_payoffs(cmdp: Problem, norm_bound: Any = None) -> None:
     """Check that reward and utility are linear in the features, with coefficients no longer than the bound."""
     if not is_concrete(cmdp, norm_bound):
         return
     norm_bound = _longest_coefficients(cmdp.task) if norm_bound is None else norm_bound
-    if not isinstance(cmdp, CMDP):
+    if isinstance(cmdp, FunctionCMDP):
         rows = cmdp.probe().rows
         for step in range(cmdp.horizon):
             features, reward, utility = (np.asarray(part)[:, step] for part in rows)
             _check_linear(f"reward at step {step} of sampled episodes", features[:, 0], reward[:, 0], np.inf)
             utility = np.moveaxis(utility[..., 0, :], 0, -2)
             _check_linear(f"utility at step {step} of sampled episodes", features[:, 0], utility, float(norm_bound))
-    elif cmdp.task.features is not None:
+    elif isinstance(cmdp, CMDP) and not cmdp.task.is_table:
         _check_linear("reward", cmdp.features, cmdp.reward, np.inf)
         _check_linear("utility", cmdp.features, cmdp.utility, float(norm_bound))
 
@@ -71,7 +73,7 @@ def check_anchored_costs(cmdp: CMDP) -> None:
     _check_linear("cost", cmdp.features, cmdp.cost, _longest_coefficients(cmdp.task))
 
 
-def _longest_coefficients(task: Any) -> float:
+def _longest_coefficients(task: AnyTask) -> float:
     return np.sqrt(task.dim / float(task.ridge))
 
 

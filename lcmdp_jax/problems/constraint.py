@@ -55,6 +55,11 @@ class Constraint(Frozen):
         return self.limit.shape
 
     @property
+    def payoff_name(self) -> str:
+        """The constructors' name for the payoff. Their name for the limit is `kind`."""
+        return "utility" if self.kind == "threshold" else "cost"
+
+    @property
     def count(self) -> int:
         return self.limit.size
 

@@ -14,7 +14,7 @@ from jaxtyping import Float
 from lcmdp_jax.core import checks
 from lcmdp_jax.core.products import inner
 from lcmdp_jax.core.pytree import is_concrete
-from lcmdp_jax.problems.kernels import Kernel, TableKernel
+from lcmdp_jax.problems.kernels import Kernel
 
 BOUNDED_NOISE = 0.5  # by Hoeffding's lemma, an observation in [0, 1] is no noisier than a Gaussian of this deviation
 _ROUNDING = 1e-5  # a direction this much thinner than the widest is taken for float32 rounding
@@ -25,7 +25,7 @@ _DESIGN_ROUNDS = 8
 
 def ridge_for_kernel(kernel: Kernel) -> Array:
     """Return the paper's regulariser, 1, or a smaller one if `mu` is larger than the paper assumes."""
-    if isinstance(kernel, TableKernel):
+    if kernel.features is None:
         return jnp.ones((), float)
     excess = jnp.square(abs(kernel.mu).sum(-1)).mean(-1).max()
     return jnp.where(excess > 1.001, 1 / excess, 1)

@@ -1,12 +1,19 @@
 """The small records that pass between problems, learners and the simulator."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from lcmdp_jax.core import checks
+from lcmdp_jax.core.products import weighted_sum
 from lcmdp_jax.core.random import normals
+
+Policy = Any  # probabilities [H, S, A], or a function (step, state) -> [A] that is a pytree
 
 
 class Trajectory(NamedTuple):
@@ -25,14 +32,49 @@ class Trajectory(NamedTuple):
         )
 
 
-class Decision(NamedTuple):
-    """What a learner plays in the next episode."""
+class Mixture(NamedTuple):
+    """Policies of which one is drawn for a whole episode. That is not the same as averaging their tables."""
 
-    policy: Any  # [H, S, A], or a function (step, state) -> [A]
-    multiplier: ArrayLike = math.nan  # a scalar, or [M]
+    weights: Any  # [J]
+    policies: Policy  # stacked on a leading axis of length J
+
+    def mean(self, measure: Callable[[Policy], Any]) -> Any:
+        """Return the expectation of a function of the policy drawn. It is NaN if the weights are no distribution."""
+        weights = self.checked_weights()
+        return jax.tree.map(lambda stacked: weighted_sum(weights, stacked), jax.vmap(measure)(self.policies))
+
+    def checked_weights(self) -> Array:
+        weights = jnp.asarray(self.weights, float)
+        if weights.ndim != 1 or any(jnp.shape(leaf)[:1] != weights.shape for leaf in jax.tree.leaves(self.policies)):
+            raise ValueError(f"the mixture's weights have shape {weights.shape}; give one for each stacked policy")
+        return checks.nan_unless_distribution(weights, weights)
+
+
+class Decision(NamedTuple):
+    """What a learner plays in the next episode.
+
+    Attributes:
+        multiplier: A scalar, or `[M]`.
+        certified_utility: The learner's own figure for the utility of what it plays.
+        certified_cost: The same for the cost, under a budget.
+        info: Diagnostics by name. Each becomes a variable of the results.
+        mixture: `(weights, policies)`, if `policy` was drawn from them. The episode is then judged by the mixture.
+        holds: A promise that this many episodes, counting this one, have the same policy or the same mixture.
+    """
+
+    policy: Policy
+    multiplier: ArrayLike = math.nan
     used_safe_policy: ArrayLike = False
-    certified_utility: ArrayLike = math.nan  # the learner's own figure for the utility of `policy`
-    certified_cost: ArrayLike = math.nan  # the same for its cost, under a budget
+    certified_utility: ArrayLike = math.nan
+    certified_cost: ArrayLike = math.nan
+    info: dict[str, ArrayLike] | None = None
+    mixture: tuple[Any, Policy] | None = None
+    holds: ArrayLike | None = None
+
+    @property
+    def judged(self) -> Policy | Mixture:
+        """What the episode's value and safety rest on."""
+        return self.policy if self.mixture is None else Mixture(*self.mixture)
 
 
 class Value(NamedTuple):

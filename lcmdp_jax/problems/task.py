@@ -1,5 +1,6 @@
 """What a learner may know of a problem whose states can be listed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,12 +9,15 @@ from jax import Array
 from jaxtyping import Float
 
 from lcmdp_jax.core import checks
+from lcmdp_jax.core.horizon import Step, backward
 from lcmdp_jax.core.numerics import indicator, pick
 from lcmdp_jax.core.products import inner
 from lcmdp_jax.core.pytree import Frozen, static
 from lcmdp_jax.problems import tables
 from lcmdp_jax.problems.constraint import Constrained, Constraint
 from lcmdp_jax.problems.priors import BOUNDED_NOISE, checked_ridge
+from lcmdp_jax.problems.protocols import Values
+from lcmdp_jax.problems.trajectories import checked_indices
 
 
 class Task(Frozen, Constrained):
@@ -44,9 +48,6 @@ class Task(Frozen, Constrained):
     noise: Any
     ridge: Any
     horizon: int = static()
-    start_only: bool = static()  # lets planners evaluate the first step at the start alone; the simulator sets it
-
-    is_listed = True
 
     def __init__(
         self,
@@ -90,7 +91,7 @@ class Task(Frozen, Constrained):
             "noise": checks.number("noise", noise),
             "ridge": checked_ridge(ridge, features),
         }
-        self.__dict__.update(jax.tree.map(jnp.asarray, fields), horizon=horizon, start_only=False)
+        self.__dict__.update(jax.tree.map(jnp.asarray, fields), horizon=horizon)
 
     @property
     def states(self) -> int:
@@ -105,9 +106,37 @@ class Task(Frozen, Constrained):
         return self.states * self.actions if self.features is None else self.features.shape[-1]
 
     @property
-    def start(self) -> Array | None:
-        """The one state at which the first step must be evaluated, or None for all of them."""
-        return self.initial_state if self.start_only and self.initial_state.ndim == 0 else None
+    def is_table(self) -> bool:
+        return self.features is None
+
+    @property
+    def knows_payoffs(self) -> bool:
+        return self.reward is not None and self.constraint.payoff is not None
+
+    def replace(self, **changes: Any) -> "Task":
+        """Return a task with some of the constructor's arguments changed. The slack follows a new limit."""
+        constraint = self.constraint
+        arguments = {name: value for name, value in self.__dict__.items() if name != "constraint"}
+        arguments |= {constraint.kind: constraint.limit, constraint.payoff_name: constraint.payoff}
+        for name in changes:
+            checks.known_name("argument of this task", name, arguments)
+        causes = {constraint.payoff_name, "safe_policy", "initial_state", "horizon", "step_limit"}
+        arguments["slack"] = following_slack(constraint, self.slack, changes, causes)
+        return Task(**arguments | ({"ridge": None} if "features" in changes else {}) | changes)
+
+    def backward_from_start(
+        self, backup: Callable[[Step, Values], tuple[Values, Any]], terminal: Values
+    ) -> tuple[Values, Any]:
+        """Run `backward`, and return its values at the start with every step's output.
+
+        A simulation evaluates the first step only where it can be reached, so at a fixed start that step has one row.
+        """
+        values, outputs = backward(backup, self.horizon, terminal, self._first_row)
+        return jax.tree.map(self.at_start, values), outputs
+
+    @property
+    def _first_row(self) -> Array | None:
+        return None
 
     def at_start(self, values: Float[Array, "*M S"]) -> Float[Array, "*M"]:
         """Average the first step's values over the start."""
@@ -121,6 +150,29 @@ class Task(Frozen, Constrained):
 
     def uniform_policy(self) -> Array:
         return jnp.full_like(self.safe_policy, 1 / self.actions)
+
+    def checked_states(self, states: Any) -> Any:
+        return checked_indices("trajectory.states", states, self.horizon + 1, self.states)
+
+
+class StartedTask(Task):
+    """A task whose episodes are known to begin at its start, so that no other state matters at the first step."""
+
+    @property
+    def _first_row(self) -> Array | None:
+        return None if self.initial_state.ndim else self.initial_state
+
+
+def following_slack(constraint: Constraint, slack: Array, changes: dict[str, Any], causes: set[str]) -> Any:
+    """Return a task's slack after some changes. Without transitions, a change in one of its `causes` hides it."""
+    if "slack" in changes:
+        return changes["slack"]
+    if unknown := changes.keys() & causes:
+        raise ValueError(f"a new {min(unknown)} changes the safe policy's slack; pass slack= too")
+    if constraint.kind not in changes:
+        return slack
+    rise = tables.new_limit(changes[constraint.kind], constraint.shape) - constraint.limit
+    return slack - rise if constraint.kind == "threshold" else slack + rise
 
 
 def start_distribution(initial_state: Array, states: int) -> Float[Array, " S"]:

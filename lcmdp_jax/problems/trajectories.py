@@ -2,46 +2,41 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from lcmdp_jax.core import checks
 from lcmdp_jax.core.pytree import is_concrete
+from lcmdp_jax.problems.protocols import AnyTask
 from lcmdp_jax.problems.records import Trajectory
 
 
-def checked_trajectory(task: Any, trajectory: Trajectory) -> Trajectory:
+def checked_trajectory(task: AnyTask, trajectory: Trajectory) -> Trajectory:
     """Check an episode against a task, and return it as arrays. Under tracing, only shapes are checked."""
     states, actions, rewards, utilities = trajectory
-    if task.is_listed:
-        states = _checked_indices("trajectory.states", states, task.horizon + 1, task.states)
-    else:
-        states = jax.tree.map(jnp.asarray, states)
-        for leaf in jax.tree.leaves(states):
-            _check_shape("trajectory.states", leaf, (task.horizon + 1, *leaf.shape[1:]))
-    actions = _checked_indices("trajectory.actions", actions, task.horizon, task.actions)
+    states = task.checked_states(states)
+    actions = checked_indices("trajectory.actions", actions, task.horizon, task.actions)
     if rewards is not None:
         rewards = checks.real_array("trajectory.rewards", rewards)
-        _check_shape("trajectory.rewards", rewards, (task.horizon,))
+        check_shape("trajectory.rewards", rewards, (task.horizon,))
     if utilities is not None:
         utilities = checks.real_array("trajectory.utilities", utilities)
-        _check_shape("trajectory.utilities", utilities, (*task.constraint.shape, task.horizon))
+        check_shape("trajectory.utilities", utilities, (*task.constraint.shape, task.horizon))
     return Trajectory(states, actions, rewards, utilities)
 
 
-def _checked_indices(name: str, values: Any, length: int, size: int) -> Any:
+def checked_indices(name: str, values: Any, length: int, size: int) -> Any:
     if not isinstance(values, np.ndarray) and not is_concrete(values):
-        _check_shape(name, jnp.asarray(values), (length,))
+        check_shape(name, jnp.asarray(values), (length,))
         return jnp.asarray(values, jnp.int32)
     array = np.asarray(values)
-    _check_shape(name, array, (length,))
+    check_shape(name, array, (length,))
     # This runs in every episode of a manual loop, and Python reads a few numbers faster than NumPy does.
     if array.dtype.kind not in "iu" or min(listed := array.tolist()) < 0 or max(listed) >= size:
         checks.indices(name, checks.real_array(name, array), size)
     return array.astype(np.int32, copy=False)
 
 
-def _check_shape(name: str, array: Any, shape: tuple[int, ...]) -> None:
+def check_shape(name: str, array: Any, shape: tuple[int, ...]) -> None:
     if array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}, but needs {shape}; H steps visit H + 1 states")

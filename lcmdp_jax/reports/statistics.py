@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 from scipy import special
 
-from lcmdp_jax.simulation import History
+from lcmdp_jax.simulation.history import History
 
 CONFIDENCE = 0.95
 _ONCE_A_RUN = ("optimal_value", "failed", "final_policy")

@@ -14,9 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from lcmdp_jax import simulation
 from lcmdp_jax._xla.switch import plain
-from lcmdp_jax.algorithms.base import Algorithm
+from lcmdp_jax.contract.algorithm import Algorithm
+from lcmdp_jax.core.pytree import as_numbers
+from lcmdp_jax.problems.protocols import Problem
+from lcmdp_jax.simulation.loop import first_attempt
 
 _LIBRARIES = {*sys.stdlib_module_names, "chex", "jax", "jaxlib", "lcmdp_jax", "numpy", "optax", "pandas", "scipy"}
 _PLAIN = str | bytes | int | float | complex | np.dtype | None
@@ -25,9 +27,7 @@ _PLAIN = str | bytes | int | float | complex | np.dtype | None
 def digest(parts: Iterable[Any]) -> str:
     """Return a fingerprint of some arrays and plain values."""
     running = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, jax.Array) and jnp.issubdtype(part.dtype, jax.dtypes.prng_key):
-            part = jax.random.key_data(part)
+    for part in map(as_numbers, parts):
         running.update(repr(part if isinstance(part, _PLAIN) else np.shape(part)).encode())
         if not isinstance(part, _PLAIN):
             running.update(np.asarray(part).tobytes())
@@ -73,7 +73,7 @@ def _program_parts(node: Any) -> Iterator[Any]:
         yield node if isinstance(node, _PLAIN | np.generic) else getattr(node, "name", type(node).__name__)
 
 
-def code_of(algorithm: Algorithm, problem: simulation.Problem) -> dict[str, str] | None:
+def code_of(algorithm: Algorithm, problem: Problem) -> dict[str, str] | None:
     """Fingerprint the user's code that a run executes, or return None if it has none.
 
     The traced program shows every edit, but also changes with the platform. The source stands in for it there.
@@ -81,7 +81,7 @@ def code_of(algorithm: Algorithm, problem: simulation.Problem) -> dict[str, str]
     parts = list(_source_parts(jax.tree.map(lambda _: None, (algorithm, problem))))
     if not any(isinstance(part, bytes) for part in parts):
         return None
-    program = program_digest(simulation.first_attempt, algorithm, problem)
+    program = program_digest(first_attempt, algorithm, problem, np.zeros(2, np.uint32))
     return {"program": program, "source": digest(parts), "platform": platform()}
 
 

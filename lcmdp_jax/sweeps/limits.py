@@ -2,9 +2,10 @@
 
 import math
 
-from lcmdp_jax import simulation
+from lcmdp_jax._xla.tiles import size_in_bytes
 from lcmdp_jax.core import memory
 from lcmdp_jax.problems.cmdp import CMDP
+from lcmdp_jax.simulation import footprint
 from lcmdp_jax.sweeps.request import Request
 from lcmdp_jax.sweeps.seeds import PLACING_BYTES
 
@@ -18,8 +19,12 @@ def refuse_large_results(request: Request, records: int, copies: int) -> None:
             "policies=True stores tables; for a problem given by functions, use simulate(..., policies=True)"
         )
     runs = len(request.algorithms) * math.prod(request.shape)
-    policy = problem.task.safe_policy.size if request.policies else 0
-    size = copies * runs * simulation.record_bytes(records, problem.constraint.count, policy)
+    policy = size_in_bytes(problem.task.safe_policy) if request.policies else 0
+    # Every algorithm has room for the diagnostics of all.
+    record = {
+        name: x for each in request.algorithms.values() for name, x in footprint.outline(each, problem).record.items()
+    }
+    size = copies * runs * (footprint.record_bytes(record, records) + policy)
     what = f"the results ({runs:,} runs with {records:,} records each)"
     memory.require(size + PLACING_BYTES * len(request.seeds), what, _FIXES)
 
@@ -27,5 +32,5 @@ def refuse_large_results(request: Request, records: int, copies: int) -> None:
 def tiles_that_fit(request: Request, width: int) -> int:
     """Return how many tiles of this width can advance at once. Raise if not even one can."""
     problem = request.source.samples[0]
-    largest = max(simulation.working_bytes(each, problem, width) for each in request.algorithms.values())
+    largest = max(footprint.working_bytes(each, problem, width) for each in request.algorithms.values())
     return max(1, int(memory.room() // largest))

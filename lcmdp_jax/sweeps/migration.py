@@ -14,7 +14,8 @@ from lcmdp_jax.algorithms.softmax import SoftmaxLearner
 from lcmdp_jax.core.random import instance_key
 from lcmdp_jax.planning.exact import score
 from lcmdp_jax.problems.cmdp import CMDP
-from lcmdp_jax.simulation import Problem
+from lcmdp_jax.problems.functional import FunctionCMDP
+from lcmdp_jax.problems.protocols import Problem
 from lcmdp_jax.sweeps.identity import digest
 from lcmdp_jax.sweeps.request import Request
 from lcmdp_jax.sweeps.sources import Drawn, Instance
@@ -58,12 +59,12 @@ def _digests(problems: Sequence[Problem]) -> Iterator[str]:
         yield digest(map(np.asarray, jax.tree.leaves(choice)))
 
 
-def _fields(problem: Problem) -> Iterator[Any]:
-    if not isinstance(problem, CMDP):
+def _fields(problem: Any) -> Iterator[Any]:
+    if isinstance(problem, FunctionCMDP):
         yield problem, problem.probe_episodes()
         return
     constraint = problem.constraint
-    plain = problem.replace(constraint=constraint.replace(origin=0 * constraint.origin))
+    plain = problem.replace_unchecked(constraint=constraint.replace(origin=0 * constraint.origin))
     slack = -np.asarray(score(plain, problem.safe_policy, None).shortfall)
     start, safe, one = problem.initial_state, problem.safe_policy, np.ones((), slack.dtype)
     head = (problem.kernel, problem.reward, problem.utility, problem.threshold, start, safe)
@@ -88,6 +89,13 @@ def first_episode_differs(episodes: np.ndarray, records: dict[str, np.ndarray], 
 
 
 def upgraded_tile(arrays: dict[str, np.ndarray], horizon: int) -> dict[str, np.ndarray]:
-    """Format 1 had no `certified_cost`."""
+    """Format 1 had no `certified_cost`, and a learner counted the episodes that its estimator now does."""
+    marks = (".visits", ".mu.value")  # every `Counts` has the first, and every `Ridge` the second
+    estimators = [name.removesuffix(mark) for name in arrays for mark in marks if name.endswith(mark)]
+    if "state/learner.estimator" in estimators or "state/learner.cost_gram.reach" in arrays:
+        arrays = {name: array for name, array in arrays.items() if name != "state/learner.episode"}
+    replays = {f"{place.removesuffix('.ridge')}.size" for place in estimators if place.endswith(".ridge")}
+    arrays = {name: array for name, array in arrays.items() if name not in replays}
+    arrays |= {f"{place}.episodes": arrays["state/episode"] for place in estimators}
     places = [place for place in ("record/", "state/latest.") if f"{place}cost" in arrays]
     return arrays | {f"{place}certified_cost": horizon - arrays[f"{place}certified_utility"] for place in places}

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
-from lcmdp_jax import simulation
 from lcmdp_jax._xla import compiler
 from lcmdp_jax._xla.tiles import over_tile
-from lcmdp_jax.algorithms.base import Algorithm
+from lcmdp_jax.contract.algorithm import Algorithm
 from lcmdp_jax.core.random import run_key
-from lcmdp_jax.simulation import Run, Setup
+from lcmdp_jax.simulation import loop
+from lcmdp_jax.simulation.loop import Run, Setup
 
 
 class Programs(NamedTuple):
@@ -24,8 +24,8 @@ class Programs(NamedTuple):
 
 
 def _begin(setup: Setup, seed: Array, index: Array) -> tuple[Algorithm, Array, Run]:
-    setup = simulation.set_up(*setup)
-    return setup.algorithm, jax.random.key_data(run_key(seed, index)), simulation.begin(setup)
+    setup, key = loop.set_up(*setup), jax.random.key_data(run_key(seed, index))
+    return setup.algorithm, key, loop.begin(setup, key)
 
 
 @functools.cache
@@ -49,6 +49,6 @@ def programs(shared: bool, devices: tuple[Any, ...], version: str | None, plain:
 
     return Programs(
         begin=on_devices(jax.vmap(_begin, (setup_axes, 0, 0))),
-        advance=on_devices(over_tile(simulation.advance, (setup_axes, 0, 0, None))),
-        next_policy=on_devices(over_tile(simulation.next_policy, (setup_axes, 0))),
+        advance=on_devices(over_tile(loop.advance, (setup_axes, 0, 0, None))),
+        next_policy=on_devices(over_tile(loop.next_policy, (setup_axes, 0, 0))),
     )

@@ -8,8 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from lcmdp_jax.algorithms.base import Algorithm, as_algorithm
+from lcmdp_jax.contract.adapter import as_algorithm
+from lcmdp_jax.contract.algorithm import Algorithm
+from lcmdp_jax.contract.preparation import check_task, for_episodes, numeric_settings
 from lcmdp_jax.core import checks
+from lcmdp_jax.sweeps.grid import read_grid, refuse_repeats, settings_of
 from lcmdp_jax.sweeps.sources import Source, source_of
 
 _LARGEST_SEED = 2**31 - 1
@@ -42,7 +45,7 @@ class Request:
         """Fill in each algorithm's `planned_episodes`, and refuse to go past it."""
         task = self.source.samples[0].task
         algorithms = {
-            name: algorithm.for_episodes(task, planned).for_episodes(task, self.episodes)
+            name: for_episodes(for_episodes(algorithm, task, planned), task, self.episodes)
             for name, algorithm in self.algorithms.items()
         }
         return dataclasses.replace(self, algorithms=algorithms)
@@ -53,22 +56,22 @@ class Request:
             for name, value in itertools.product(self.algorithms, values):
                 self.algorithm_at(name, {setting: value})
         for algorithm, problem in itertools.product(self.algorithms.values(), self.source.samples):
-            algorithm.check(problem.task)
-            algorithm.for_episodes(problem.task, self.episodes).check_assumptions(problem)
+            check_task(algorithm, problem.task)
+            for check in algorithm.assumptions():
+                check(problem)
 
     @functools.cached_property
     def cells(self) -> list[dict[str, float]]:
         return [dict(zip(self.grid, values, strict=True)) for values in itertools.product(*self.grid.values())]
 
-    def problem_settings(self, cell: dict[str, float]) -> dict[str, float]:
-        return {name: value for name, value in cell.items() if name in self.source.settings}
+    def problem_settings(self, cell: Mapping[str, Any]) -> dict[str, Any]:
+        return settings_of("problem", cell, self.source.settings)
 
     def algorithm_at(self, name: str, cell: dict[str, float]) -> Algorithm:
         """Return an algorithm with those of the cell's settings that it has."""
         algorithm = self.algorithms[name]
-        own = algorithm.numeric_settings()
-        changes = {key: value for key, value in cell.items() if key in own and key not in self.source.settings}
-        return algorithm.with_settings(**changes) if changes else algorithm
+        changes = settings_of("algorithm", cell, numeric_settings(algorithm))
+        return dataclasses.replace(algorithm, **changes) if changes else algorithm
 
 
 def read_request(algorithm: Any, cmdp: Any, seeds: Sequence[int], episodes: Any, grid: Any, policies: bool) -> Request:
@@ -81,14 +84,14 @@ def read_request(algorithm: Any, cmdp: Any, seeds: Sequence[int], episodes: Any,
         label = next(name for name in given if not isinstance(name, str) and [*map(str, given)].count(str(name)) > 1)
         raise ValueError(f"two algorithms are labelled {str(label)!r} once written as text; rename one")
     source = source_of(cmdp)
-    valid = dict.fromkeys(name for each in algorithms.values() for name in each.numeric_settings())
+    valid = dict.fromkeys(name for each in algorithms.values() for name in numeric_settings(each))
     return Request(
         algorithms=algorithms,
         named=named,
         source=source,
         seeds=seeds,
         episodes=checks.count("episodes", episodes),
-        grid=_read_grid(grid or {}, [*valid, *source.settings]),
+        grid=read_grid(grid or {}, valid, source.settings),
         policies=policies,
     )
 
@@ -104,26 +107,5 @@ def read_seeds(seeds: Any) -> Sequence[int]:
     if array.ndim != 1 or not array.size:
         raise ValueError(f"seeds has shape {array.shape}; give a count, or a list of at least one seed")
     checks.indices("seeds", array, _LARGEST_SEED + 1)
-    _refuse_repeats("seeds", array)
+    refuse_repeats("seeds", array)
     return array.astype(int).tolist()
-
-
-def _read_grid(grid: Any, valid: list[str]) -> dict[str, list[float]]:
-    if not isinstance(grid, Mapping):
-        raise ValueError(f"grid is {type(grid).__name__}; give a dict from settings to lists of values")
-    result = {}
-    for name, values in grid.items():
-        array = checks.real_array(f"grid[{checks.known_name('grid setting', name, valid)!r}]", values)
-        if array.ndim != 1 or not array.size:
-            raise ValueError(f"grid[{name!r}] has shape {array.shape}; give a list of at least one number")
-        _refuse_repeats(f"grid[{name!r}]", array)
-        if name == "noise":
-            checks.setting("grid['noise']", array)
-        result[name] = array.tolist()
-    return result
-
-
-def _refuse_repeats(name: str, array: np.ndarray) -> None:
-    repeated = np.ones(len(array), bool)
-    repeated[np.unique(array, return_index=True)[1]] = False
-    checks.refuse_where(repeated, name, array, "list each value once", "repeats")

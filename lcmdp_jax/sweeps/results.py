@@ -12,11 +12,13 @@ import numpy as np
 import xarray as xr
 from jax.experimental import multihost_utils
 
-from lcmdp_jax import simulation
+from lcmdp_jax.contract.preparation import numeric_settings
 from lcmdp_jax.files.describe import describe
 from lcmdp_jax.files.results import FORMAT_VERSION
 from lcmdp_jax.problems.cmdp import CMDP
-from lcmdp_jax.simulation import Setup
+from lcmdp_jax.simulation.footprint import outline
+from lcmdp_jax.simulation.history import METRICS, PROBLEM_FACTS, RESERVED_NAMES, History
+from lcmdp_jax.simulation.loop import Setup
 from lcmdp_jax.sweeps.layout import Tile
 from lcmdp_jax.sweeps.request import Request
 
@@ -31,8 +33,10 @@ class Results:
         self._arrays: dict[str, np.ndarray] = {}
         self._dims: dict[str, tuple[str, ...]] = {}
         self._lock = threading.Lock()
-        self._derived = {name for each in request.algorithms.values() for name in each.derived_settings()}
-        self._derived -= {*request.grid, *simulation.History._fields}
+        self._derived = _derived_settings(request)
+        for name, kind in _diagnostics(request).items():
+            dims = ("episode", *(f"{name}_axis_{axis}" for axis in range(kind.ndim)))
+            self._array(name, dims, np.empty((0, len(episodes), *kind.shape), kind.dtype))
 
     def add(self, name: str, tile: Tile, records: dict[str, Any], setup: Setup, failed: Any, policies: Any) -> None:
         width, problem = len(tile.rows), setup.problem
@@ -47,8 +51,8 @@ class Results:
         columns |= {"infeasible": ((), infeasible), "failed": ((), failed)}
         if policies is not None:
             columns["final_policy"] = (_POLICY_DIMS, policies)
-        for key in self._derived & setup.algorithm.numeric_settings().keys():
-            if (value := getattr(setup.algorithm, key)) is not None:
+        for key, value in numeric_settings(setup.algorithm).items():
+            if key in self._derived and hasattr(value, "ndim") and value.ndim <= 2:
                 columns[key] = (("step",)[: value.ndim - 1], value.astype(setup.optimal_value.dtype))
         keep, index = tile.rows >= 0, list(self.request.algorithms).index(name)
         with self._lock:
@@ -86,7 +90,7 @@ class Results:
         variables = {}
         for key in sorted(self._arrays, key=_position):
             array = self._arrays[key].reshape(*shape, *self._arrays[key].shape[2:])
-            per_problem = key in {*self._derived, "threshold", "budget", "slack", "infeasible"} and not source.per_seed
+            per_problem = key in {*self._derived, *PROBLEM_FACTS} and not source.per_seed
             present = [*kept[:-1], not per_problem]
             dims = [dim for dim, here in zip(names, present, strict=True) if here]
             variables[key] = ((*dims, *self._dims[key]), array[tuple(slice(None) if here else 0 for here in present)])
@@ -104,7 +108,7 @@ class Results:
             "promises_safety": json.dumps([name for name, each in request.algorithms.items() if each.promises_safety]),
             "episodes": request.episodes,
             "horizon": problem.horizon,
-            "evaluation": "exact" if isinstance(problem, CMDP) else "Monte Carlo",
+            "evaluation": "Monte Carlo" if problem.sampling_bytes else "exact",
             "tile_width": ", ".join(map(str, widths)),
             "precision": str(jax.numpy.zeros(()).dtype),
             "device": jax.local_devices()[0].device_kind,
@@ -116,6 +120,30 @@ class Results:
         return attributes
 
 
+def check_names(request: Request) -> None:
+    """Raise if the learners' diagnostics cannot share one Dataset with each other and with the settings."""
+    for name in _diagnostics(request).keys() & {*request.grid, *_derived_settings(request)}:
+        raise ValueError(f"info has the name {name!r}, which the results already use for a setting; choose another")
+
+
+def _derived_settings(request: Request) -> set[str]:
+    left_out = {name for each in request.algorithms.values() for name, x in numeric_settings(each).items() if x is None}
+    return left_out - {*request.grid, *RESERVED_NAMES}
+
+
+def _diagnostics(request: Request) -> dict[str, jax.ShapeDtypeStruct]:
+    """Return the shape and type in which each entry of the learners' `info` is held."""
+    records = [outline(each, request.source.samples[0]).record for each in request.algorithms.values()]
+    result = {}
+    for name in {name for record in records for name in record} - METRICS.keys():
+        kinds = [record[name] for record in records if name in record]
+        if len(shapes := {kind.shape for kind in kinds}) > 1:
+            raise ValueError(f"info[{name!r}] has the shapes {sorted(shapes)} in different algorithms; rename one")
+        gaps = [np.float32] * (len(kinds) < len(records))  # an algorithm that lacks it gets NaN
+        result[name] = jax.ShapeDtypeStruct(shapes.pop(), np.result_type(*(kind.dtype for kind in kinds), *gaps))
+    return result
+
+
 def _position(key: str) -> tuple[int, str]:
-    fields = simulation.History._fields
+    fields = History._fields
     return fields.index(key) if key in fields else len(fields), key

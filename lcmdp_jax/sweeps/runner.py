@@ -14,15 +14,15 @@ import jax
 import numpy as np
 
 from lcmdp_jax._xla.switch import plain
-from lcmdp_jax.algorithms.base import Algorithm
-from lcmdp_jax.core.pytree import in_float64
-from lcmdp_jax.simulation import Setup
+from lcmdp_jax.contract.algorithm import Algorithm
+from lcmdp_jax.core.pytree import in_float64, stack, unstacked
+from lcmdp_jax.simulation.loop import Setup
 from lcmdp_jax.sweeps.checkpoints import Checkpoint
 from lcmdp_jax.sweeps.layout import Tile, instances_of
 from lcmdp_jax.sweeps.programs import programs
 from lcmdp_jax.sweeps.request import Request
 from lcmdp_jax.sweeps.results import Results
-from lcmdp_jax.sweeps.sources import Instance, stack
+from lcmdp_jax.sweeps.sources import Instance
 from lcmdp_jax.sweeps.store import Store
 
 _STOPS_PER_CHUNK = 32
@@ -118,7 +118,7 @@ class Runner:
         saved = list(zip(filled, job.digests, strict=True))
         progress = [store.load(request, name, *each) if store else Checkpoint() for each in saved]
         if any(each.reached for each in progress):
-            run = stack([each.restored_state(_entry(run, index)) for index, each in enumerate(progress)])
+            run = stack([each.restored_state(unstacked(run, index)) for index, each in enumerate(progress)])
         for tile, each in zip(tiles, progress, strict=False):
             each.check_covers(self.results.episodes, self.request.policies)
             self.finished.append(tile.size * min(each.reached, self.request.episodes))
@@ -132,13 +132,13 @@ class Runner:
             going = unfinished() and not self.halt.is_set()
             if store and ((begun := time.monotonic()) >= due or not going):
                 for index in range(len(tiles)):
-                    store.save(request, name, *saved[index], progress[index], _entry(run, index))
+                    store.save(request, name, *saved[index], progress[index], unstacked(run, index))
                 due = time.monotonic() + max(_SAVE_SECONDS, (time.monotonic() - begun) / _SAVE_SHARE)
 
         if not unfinished():
-            outcome = setup, run.failed, program.next_policy(setup, run) if self.request.policies else None
+            outcome = setup, run.failed, program.next_policy(setup, keys, run) if self.request.policies else None
             for index, tile in enumerate(tiles):
-                self.results.add(name, tile, progress[index].at(self.results.episodes), *_entry(outcome, index))
+                self.results.add(name, tile, progress[index].at(self.results.episodes), *unstacked(outcome, index))
 
     def _chunk(
         self, advance: Callable[..., Any], tiles: Sequence[Tile], progress: list[Checkpoint], pace: _Pace
@@ -157,14 +157,14 @@ class Runner:
         played = [int(row[-1]) - each.reached for row, each in zip(stops, progress, strict=True)]
         pace.episodes = min(max(1, max(played) * _CHUNK_SECONDS / (time.perf_counter() - begun)), 2**30)
         for index, each in enumerate(progress):
-            each.extend(stops[index], _entry(records, index), wanted)
+            each.extend(stops[index], unstacked(records, index), wanted)
         self.finished.append(sum(tile.size * count for tile, count in zip(tiles, played, strict=False)))
         return run
 
     def _algorithms(self, name: str, tile: Tile) -> Algorithm:
         distinct, lanes = np.unique(tile.cells, return_inverse=True)
         algorithms = stack([self.request.algorithm_at(name, self.request.cells[cell]) for cell in distinct])
-        return jax.tree.map(lambda leaf: leaf[lanes], algorithms)
+        return unstacked(algorithms, lanes)
 
     def _instances(self, tile: Tile) -> tuple[Instance, str]:
         return self.store.instances(self.request, tile) if self.store else (instances_of(self.request, tile), "")
@@ -175,7 +175,3 @@ def _next_stops(wanted: np.ndarray, reached: int, episodes: int) -> np.ndarray:
     upcoming = wanted[np.searchsorted(wanted, reached, "right") :][:_STOPS_PER_CHUNK]
     stops = np.minimum(upcoming, min(reached + episodes, wanted[-1])) if len(upcoming) else np.array([reached])
     return np.pad(stops, (0, _STOPS_PER_CHUNK - len(stops)), "edge").astype(np.int32)
-
-
-def _entry(tree: Any, index: int) -> Any:
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[index], tree)

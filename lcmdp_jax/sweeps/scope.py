@@ -7,7 +7,7 @@ import numpy as np
 
 from lcmdp_jax.files.arrays import DamagedFileError
 from lcmdp_jax.files.results import open_results
-from lcmdp_jax.simulation import recorded_episodes
+from lcmdp_jax.simulation.schedule import recorded_episodes
 
 
 class Scope(NamedTuple):

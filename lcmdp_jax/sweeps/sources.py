@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lcmdp_jax.algorithms.base import Algorithm
-from lcmdp_jax.core.pytree import in_working_precision
+from lcmdp_jax.contract.algorithm import Algorithm
+from lcmdp_jax.core.pytree import in_working_precision, stack
 from lcmdp_jax.core.random import instance_key
 from lcmdp_jax.problems.assumptions import check_values
-from lcmdp_jax.problems.cmdp import CMDP
-from lcmdp_jax.simulation import Problem, check_problem, optimum_of
+from lcmdp_jax.problems.protocols import Problem
+from lcmdp_jax.simulation.loop import checked_problem, optimum_of
 from lcmdp_jax.sweeps.identity import program_digest
 
 Settings = dict[str, Any]
@@ -26,13 +26,9 @@ class Instance(NamedTuple):
     optimal_value: Any
 
 
-def stack(trees: Sequence[Any]) -> Any:
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
-
-
 def check_drawn(problems: Problem, seeds: np.ndarray, algorithms: Iterable[Algorithm]) -> None:
     """Run the checks that tracing skipped on a stack of problems."""
-    checks = [each.check_assumptions for each in algorithms if getattr(each, "learns_payoffs", False)]
+    checks = [check for each in algorithms for check in each.assumptions()]
     try:
         check_values(problems)
     except ValueError:
@@ -48,9 +44,8 @@ def check_drawn(problems: Problem, seeds: np.ndarray, algorithms: Iterable[Algor
 
 
 def _own_settings(problem: Problem) -> list[str]:
-    if isinstance(problem, CMDP) and problem.step_limit is not None:
-        return ["noise"]
-    return ["threshold" if problem.budget is None else "budget", "noise"]
+    kind = problem.constraint.kind
+    return ["noise"] if kind == "step_limit" else [kind, "noise"]
 
 
 def _adjust(problem: Problem, settings: Settings) -> Instance:
@@ -75,7 +70,7 @@ class Listed:
         if not problems:
             raise ValueError("cmdp is an empty list; give at least one problem")
         for problem in problems:
-            check_problem(problem)
+            checked_problem(problem)
             check_values(problem)
         first = _outline(problems[0])
         for index, problem in enumerate(problems):
@@ -112,7 +107,7 @@ class Drawn:
     def __init__(self, draw: Callable[..., Problem]) -> None:
         # One call on the host runs the input checks that tracing skips.
         sample = draw(instance_key(0))
-        check_problem(sample)
+        checked_problem(sample)
         self.samples, self.draw = [sample], draw
         parameters = inspect.signature(draw).parameters
         self._keywords = tuple(name for name, parameter in parameters.items() if isinstance(parameter.default, float))

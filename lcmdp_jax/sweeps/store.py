@@ -58,7 +58,7 @@ class Store:
         source, settings, stored = request.source, _settings(request), self.manifest
         codes = {name: identity.code_of(each, source.samples[0]) for name, each in request.algorithms.items()}
         self.code = {name: code for name, code in codes.items() if code}
-        draw = source.version(request.grid) if isinstance(source, Drawn) else ""
+        draw = source.version(request.problem_settings(request.grid)) if isinstance(source, Drawn) else ""
         self.manifest = {"settings": settings, "code": self.code, "draw": draw, "unfinished": _NOTHING} | stored
         if stored.get("format_version") == 1:
             self.manifest["settings"] = migration.upgraded_settings(stored["settings"], request)

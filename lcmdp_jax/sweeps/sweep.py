@@ -12,12 +12,13 @@ import xarray as xr
 from jax.experimental import multihost_utils
 from tqdm import tqdm
 
+from lcmdp_jax.algorithms.baselines import FixedPolicy
 from lcmdp_jax.files.paths import Location, located
-from lcmdp_jax.simulation import record_count, recorded_episodes
+from lcmdp_jax.simulation.schedule import record_count, recorded_episodes
 from lcmdp_jax.sweeps import limits
 from lcmdp_jax.sweeps.layout import plan_batch, tiles_of
 from lcmdp_jax.sweeps.request import Request, read_request, read_seeds
-from lcmdp_jax.sweeps.results import Results
+from lcmdp_jax.sweeps.results import Results, check_names
 from lcmdp_jax.sweeps.runner import Runner, local_devices, thread_count
 from lcmdp_jax.sweeps.scope import Scope
 from lcmdp_jax.sweeps.seeds import refuse_too_many_seeds
@@ -49,6 +50,7 @@ def sweep(
         seeds: A count, or a list.
         episodes: How many each run plays.
         grid: Values to cross, by the name of a numeric setting of an algorithm or the problem. Each adds a dimension.
+            If both have the name, write `"algorithm.NAME"` or `"problem.NAME"`.
         out: A folder to save to as the sweep goes. The same call resumes it; more seeds or episodes extend it.
         record: The episodes to record: "all", a list, or by default a thinned sequence. The last always is.
         policies: Also return `final_policy`, what each run would play next.
@@ -57,13 +59,15 @@ def sweep(
     seeds = read_seeds(seeds)
     refuse_too_many_seeds(len(seeds))
     request = read_request(algorithm, cmdp, seeds, episodes, grid, policies)
-    # Saving takes a second copy of the results.
-    limits.refuse_large_results(request, record_count(request.episodes, record), copies=1 if out is None else 2)
     request.check()
-    limits.tiles_that_fit(request.for_episodes(request.episodes), width=1)
+    planned = request.for_episodes(request.episodes)
+    limits.tiles_that_fit(planned, width=1)
+    # Saving takes a second copy of the results.
+    limits.refuse_large_results(planned, record_count(request.episodes, record), copies=1 if out is None else 2)
+    check_names(planned)
     recorded = recorded_episodes(request.episodes, record)
     if out is None:
-        data = _run(request.for_episodes(request.episodes), recorded, None, progress)
+        data = _run(planned, recorded, None, progress)
     else:
         with open_store(located(out)) as store:
             data = _run_study(request, recorded, store, progress)
@@ -115,12 +119,14 @@ def _run(request: Request, recorded: np.ndarray, store: Store | None, progress: 
 
 
 def _warn(data: xr.Dataset, request: Request) -> None:
-    learners = xr.DataArray([each.learns for each in request.algorithms.values()], dims="algorithm")
+    learners = xr.DataArray(
+        [not isinstance(each, FixedPolicy) for each in request.algorithms.values()], dims="algorithm"
+    )
     stayed = (data.safe_deployments.isel(episode=-1) == request.episodes) & (learners if request.named else learners[0])
     infeasible = data.infeasible.broadcast_like(data.failed)
     for runs, what in (
         (infeasible, "were skipped, because the safe policy does not meet their limit; see `infeasible`"),
-        (data.failed & ~infeasible, "failed on a value that is not a number; see `failed`"),
+        (data.failed & ~infeasible, "failed on a NaN, or on a policy that is no distribution; see `failed`"),
         (stayed, "never left the safe policy; they need more episodes, or a problem with more slack"),
     ):
         if count := int(runs.sum()):

@@ -1,0 +1,1 @@
+"""What a learner is, and how the library calls one."""

@@ -1,0 +1,1 @@
+"""The one compiled loop, in which a learner plays a problem and is scored against the truth."""
