@@ -16,7 +16,7 @@ Shape = tuple[int, ...]
 # Repeating one of these in every kernel that reads it costs nothing.
 _VIEWS = {"slice", "squeeze", "reshape", "broadcast_in_dim", "unstack", "split", "transpose", "convert_element_type"}
 # Repeating one of these costs more than storing it.
-_STORED = {"reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or", "argmax"}
+_COSTLY = {"dot_general", "reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or", "argmax"}
 
 
 @dataclasses.dataclass
@@ -26,7 +26,7 @@ class Value:
     array: Any
     per_run: bool  # whether the array has the trailing run axis
     pending: bool = False  # whether each kernel that reads it would compute it again
-    costly: bool = False  # whether that would repeat a product, or a choice among entries
+    costly: bool = False  # whether that would repeat a product, a reduction, or a choice among entries
     windowed: bool = False  # whether that would read at a traced offset
 
     @classmethod
@@ -34,10 +34,8 @@ class Value:
         windowed = operation == "dynamic_slice" or any(value.windowed for value in inputs)
         if not any(value.per_run for value in inputs):
             return cls(array, False, pending=windowed, windowed=windowed)
-        if operation in _STORED:
-            return cls(store(array), True)
         chooses = operation == "dynamic_slice" and any(start.per_run for start in inputs[1:])
-        costly = operation == "dot_general" or chooses or any(value.costly for value in inputs)
+        costly = operation in _COSTLY or chooses or any(value.costly for value in inputs)
         return cls(array, True, inputs[0].pending or operation not in _VIEWS, costly, windowed)
 
     @property

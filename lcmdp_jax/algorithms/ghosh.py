@@ -36,10 +36,10 @@ class Ghosh2024(SoftmaxLearner):
 
     def backup(self, stage: Stage, fits: Values, multiplier: Array) -> tuple[Array, Values]:
         steps, bonus = stage.step.remaining + self.clip_slack, self.c * stage.bonus
-        q_reward = stage.reward + clip(stage.predict(fits.reward) + bonus, steps)
+        q_reward = stage.reward + clip(stage.predict(fits.reward) + bonus, 0, steps)
         unit = leading(stage.constraint.unit, stage.safety)
         height = stage.predict(fits.safety) + unit * jnp.broadcast_to(bonus, stage.safety.shape)
-        q_safety = stage.safety + stage.least_to_come(stage.safety) + clip(height, steps * unit)
+        q_safety = stage.safety + stage.least_to_come(stage.safety) + clip(height, 0, steps * unit)
         policy, _ = softmax_policy(q_reward + weighted_sum(multiplier, q_safety), self.kappa)
         return policy, Values(mean_under(policy, q_reward), mean_under(policy, q_safety))
 

@@ -64,9 +64,9 @@ class OPSE(SoftmaxLearner):
         penalty = c_u * in_proportion(constraint, beta, self.learn_payoffs)
         least_safety, most_above = stage.least_to_come(safety), leading(steps * constraint.unit, safety)
 
-        q_reward = reward + clip(stage.predict(fits.reward) + c_r * beta, most_reward)
-        q_dagger = self.b_dagger * beta + clip(stage.predict(fits.dagger) + c_dagger * beta, steps * self.b_dagger)
-        q_safety = safety + least_safety + clip(stage.predict(fits.safety) - penalty, most_above)
+        q_reward = reward + clip(stage.predict(fits.reward) + c_r * beta, 0, most_reward)
+        q_dagger = self.b_dagger * beta + clip(stage.predict(fits.dagger) + c_dagger * beta, 0, steps * self.b_dagger)
+        q_safety = safety + least_safety + clip(stage.predict(fits.safety) - penalty, 0, most_above)
         policy, entropy = softmax_policy(q_dagger + q_reward + weighted_sum(multiplier, q_safety), self.kappa)
         v_reward = mean_under(policy, q_reward) + self.kappa * entropy
         return policy, Values(v_reward, mean_under(policy, q_safety), mean_under(policy, q_dagger))
@@ -99,4 +99,4 @@ class OPSE(SoftmaxLearner):
         """Return an optimistic reward and a pessimistic safety, from their estimates."""
         width = self.c_payoff * stage.bonus
         utility = stage.utility - jnp.broadcast_to(width, stage.safety.shape)
-        return clip(stage.reward + width, 1), stage.constraint.from_utility(clip(utility, 1))
+        return clip(stage.reward + width, 0, 1), stage.constraint.from_utility(clip(utility, 0, 1))

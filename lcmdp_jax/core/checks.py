@@ -77,10 +77,10 @@ def is_distribution(name: str, array: np.ndarray) -> None:
     sums_to_one(name, array.sum(-1))
 
 
-def nan_unless_distribution(probabilities: Any, values: Any) -> jax.Array:
-    """The check for traced code: spoil each of the `values` whose row of `probabilities` is no distribution."""
-    valid = (probabilities.min(-1) >= -RANGE_TOLERANCE) & (abs(probabilities.sum(-1) - 1) <= ROW_SUM_TOLERANCE)
-    return jax.numpy.where(jax.numpy.broadcast_to(valid, values.shape), values, np.nan)
+def rows_are_distributions(probabilities: Any) -> jax.Array:
+    """The same check for traced code, which cannot raise. It says for each row whether it passes."""
+    totals = jax.numpy.where(probabilities >= -RANGE_TOLERANCE, probabilities, np.nan).sum(-1)
+    return abs(totals - 1) <= ROW_SUM_TOLERANCE
 
 
 def sums_to_one(name: str, totals: Any) -> None:

@@ -47,9 +47,10 @@ class Compensated(NamedTuple):
         return type(self)(value, corrected - (value - self.value))
 
 
-def clip(values: Array, most: ArrayLike) -> Array:
-    """Clip to `[0, most]`. Where `most` is 0, `jnp.clip` would give it half of a negative value's gradient."""
-    return jnp.maximum(jnp.minimum(values, most), 0)
+def clip(values: Array, least: ArrayLike, most: ArrayLike) -> Array:
+    """`jnp.clip`, without its halved gradient where a value is on a bound, or the two bounds meet."""
+    values = jnp.where(values > most, most, values)
+    return jnp.where(values < least, least, values)
 
 
 @jax.custom_jvp
@@ -66,7 +67,7 @@ def softmax_policy(scores: Array, temperature: ArrayLike) -> tuple[Array, Array]
     scores = store(scores)  # two copies could round differently, and a low temperature would magnify the gap
     logits = (scores - lax.stop_gradient(scores.max(-1, keepdims=True))) * jnp.reciprocal(temperature)
     # The clip changes no weight. It makes this kernel too long for LLVM to unroll a tile's runs instead of vectorising.
-    weights = jnp.exp(jnp.clip(logits, -1e4, 1))
+    weights = jnp.exp(clip(logits, -1e4, 0))
     total = weights.sum(-1)
     share = lax.reciprocal(total)
     return weights * share[..., None], jnp.log(total) - (weights * logits).sum(-1) * share

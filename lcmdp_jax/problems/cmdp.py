@@ -107,7 +107,7 @@ class CMDP(Frozen, Constrained):
             if not step.is_last:
                 q_values = [q + self.kernel.expect(step, v) for q, v in zip(q_values, following, strict=True)]
             reward, safety = (mean_under(rule, q) for q in q_values)
-            return [checks.nan_unless_distribution(rule, reward), safety], None
+            return [jnp.where(checks.rows_are_distributions(rule), reward, jnp.nan), safety], None
 
         reward, safety = self.started_task.backward_from_start(backup, [jnp.zeros(1)] * 2)[0]
         return [reward, jnp.where(jnp.isnan(reward), jnp.nan, safety)]

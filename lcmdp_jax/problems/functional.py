@@ -140,15 +140,15 @@ class FunctionCMDP(Frozen):
         """The value is NaN if the rollouts meet a row that is no distribution."""
 
         def payoffs(key: Array) -> list[Array]:
+            policy, weights = _drawn(played, key)
+            _, (_, _, chances, rows) = self._play(policy, key)
+            valid = checks.rows_are_distributions(chances) & jnp.isfinite(weights).all()
             # Averaging over the action at each step lowers the variance.
-            _, (_, _, chances, rows) = self._play(_drawn(played, key), key)
-            means = (jax.vmap(inner)(payoff, chances)[..., 0] for payoff in (rows.reward, rows.utility))
-            return [checks.nan_unless_distribution(chances, mean.T).T for mean in means]
+            chances = jnp.where(valid[:, None], chances, jnp.nan)
+            return [jax.vmap(inner)(payoff, chances)[..., 0] for payoff in (rows.reward, rows.utility)]
 
         rewards, utilities = jax.vmap(payoffs)(jax.random.split(key, self.rollouts))
         reward, utility = rewards.sum(1), utilities.sum(1)
-        if isinstance(played, Mixture):
-            reward, utility = (checks.nan_unless_distribution(played.checked_weights(), x) for x in (reward, utility))
         errors = (total.std(0, ddof=1) / math.sqrt(self.rollouts) for total in (reward, utility))
         value = Value(reward.mean(0), utility.mean(0), None, *errors)
         # From a fixed start, the first step's utility is the same in every rollout.
@@ -160,10 +160,10 @@ class FunctionCMDP(Frozen):
         return None
 
 
-def _drawn(played: Any, key: Array) -> Any:
-    """Return the policy of one rollout."""
+def _drawn(played: Any, key: Array) -> tuple[Any, Array]:
+    """Return the policy of one rollout, and the weights by which it was drawn."""
     if not isinstance(played, Mixture):
-        return played
-    draw = jax.random.uniform(jax.random.fold_in(key, 2**32 - 1), dtype=jnp.float32)
-    chosen = random.categorical(played.checked_weights(), draw)
-    return jax.tree.map(lambda leaf: leaf[chosen], played.policies)
+        return played, jnp.ones(1)
+    weights, draw = played.checked_weights(), jax.random.uniform(jax.random.fold_in(key, 2**32 - 1), dtype=jnp.float32)
+    chosen = random.categorical(weights, draw)
+    return jax.tree.map(lambda leaf: leaf[chosen], played.policies), weights

@@ -47,7 +47,7 @@ class Mixture(NamedTuple):
         weights = jnp.asarray(self.weights, float)
         if weights.ndim != 1 or any(jnp.shape(leaf)[:1] != weights.shape for leaf in jax.tree.leaves(self.policies)):
             raise ValueError(f"the mixture's weights have shape {weights.shape}; give one for each stacked policy")
-        return checks.nan_unless_distribution(weights, weights)
+        return jnp.where(checks.rows_are_distributions(weights), weights, jnp.nan)
 
 
 class Decision(NamedTuple):
