@@ -42,7 +42,7 @@ def compile_methods(cls: type) -> None:
     """Wrap the methods of a new class of learner. Of `plan` and `attempt`, the one defined last is its plan."""
     latest = next(vars(each) for each in cls.__mro__ if vars(each).keys() & {"plan", "attempt"})
     if "plan" not in latest:
-        cls.plan = _Search(plan)  # type: ignore[attr-defined]
+        cls.plan = _Plan(plan)  # type: ignore[attr-defined]
     for name, wrapper in (("init", _Init), ("plan", _Plan), ("update", _Update)):
         if not isinstance(method := inspect.getattr_static(cls, name), _Method):
             setattr(cls, name, wrapper(method))
@@ -109,8 +109,8 @@ def _ready(learner: "Algorithm", task: AnyTask) -> "Algorithm":
     return resolved(with_key(learner, learner_key(run_key(0))) if learner.key is None else learner, task)
 
 
-def _unpacked(*packs: Packed) -> list[Any]:
-    return in_working_precision([pack.unpacked() for pack in packs])
+def _unpacked(learner: Packed, task: Packed) -> tuple["Algorithm", AnyTask]:
+    return in_working_precision((learner.unpacked(), task.unpacked()))
 
 
 class _Method:
@@ -119,19 +119,12 @@ class _Method:
     __wrapped__: Any
 
     def __init__(self, equations: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, equations, updated=())
-        self._compiled = jax.jit(self._from_packs)
-
-    def __call__(self, *arguments: Any, **named: Any) -> Any:
-        raise NotImplementedError
+        functools.update_wrapper(self, equations, updated=())  # type: ignore[arg-type]
 
     def __get__(self, learner: Any, owner: type | None = None) -> Any:
-        return self if learner is None else types.MethodType(self, learner)
+        return self if learner is None else types.MethodType(self, learner)  # type: ignore[arg-type]
 
-    def _from_packs(self, learner: Packed, task: Packed, *arguments: Any) -> Any:
-        raise NotImplementedError
-
-    def _in_place(self, learner: "Algorithm", task: AnyTask, *arguments: Any) -> Any:
+    def in_place(self, learner: "Algorithm", task: AnyTask, *arguments: Any) -> Any:
         return _trace(self, _ready(learner, task), task, *arguments)
 
 
@@ -145,47 +138,51 @@ class _Init(_Method):
         if lacks_planned_episodes(learner, task):
             raise ValueError(f"{name} needs to know how many episodes it will play; pass planned_episodes=")
         if _running.get() is not None:
-            return self._in_place(learner, task)
+            return self.in_place(learner, task)
         if is_concrete(task):
-            size = WORKING_COPIES * size_in_bytes(self._compiled.eval_shape(packed(learner), packed(task)))
+            size = WORKING_COPIES * size_in_bytes(_compiled_init.eval_shape(self, packed(learner), packed(task)))
             memory.require(size, f"running {name} on this task", "use a smaller one")
-        return self._compiled(packed(learner), packed(task))
-
-    def _from_packs(self, learner: Packed, task: Packed, *arguments: Any) -> Any:
-        return self._in_place(*_unpacked(learner, task))
+        return _compiled_init(self, packed(learner), packed(task))
 
 
 class _Plan(_Method):
     def __call__(self, learner: "Algorithm", task: AnyTask, state: Any) -> tuple[Decision, Any]:
+        searches = self.__wrapped__ is plan
         if _running.get() is not None:
-            return self._repeat(lambda state: _as_attempt(self._in_place(learner, task, state)), state)
-        decision, changes = self._compiled(packed(learner), packed(task), state)
+            once = functools.partial(self.in_place, learner, task)
+            return _until_done(once, state) if searches else once(state)
+        arguments = packed(learner), packed(task), state
+        # Even a single attempt is fastest in a loop, but `jax.grad` cannot pass through one.
+        decision, changes = _compiled_plan(self, searches or is_concrete(arguments), *arguments)
         return decision, changes.applied_to(state)
-
-    def _from_packs(self, learner: Packed, task: Packed, *arguments: Any) -> tuple[Decision, Changes]:
-        def once(state: Any) -> Attempt:
-            *packs, held = kept_in_loop((learner, task, state))
-            decision, changed, done = _as_attempt(self._in_place(*_unpacked(*packs), held))
-            return decision, Changes.between(held, changed).applied_to(state), done
-
-        decision, changed = self._repeat(once, *arguments)
-        return decision, Changes.between(arguments[0], changed)
-
-    def _repeat(self, once: Callable[[Any], Attempt], state: Any) -> tuple[Decision, Any]:
-        return once(state)[:2]
-
-
-class _Search(_Plan):
-    def _repeat(self, once: Callable[[Any], Attempt], state: Any) -> tuple[Decision, Any]:
-        return _until_done(once, state)
 
 
 class _Update(_Method):
     def __call__(self, learner: "Algorithm", task: AnyTask, state: Any, trajectory: Trajectory) -> Any:
         trajectory = checked_trajectory(task, trajectory)
         if _running.get() is not None:
-            return self._in_place(learner, task, state, trajectory)
-        return self._compiled(packed(learner), packed(task), state, trajectory).applied_to(state)
+            return self.in_place(learner, task, state, trajectory)
+        return _compiled_update(self, packed(learner), packed(task), state, trajectory).applied_to(state)
 
-    def _from_packs(self, learner: Packed, task: Packed, *arguments: Any) -> Changes:
-        return Changes.between(arguments[0], self._in_place(*_unpacked(learner, task), *arguments))
+
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled_init(method: _Method, learner: Packed, task: Packed) -> Any:
+    return method.in_place(*_unpacked(learner, task))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _compiled_plan(method: _Method, loops: bool, learner: Packed, task: Packed, state: Any) -> tuple[Decision, Changes]:
+    def once(state: Any) -> Attempt:
+        *packs, held = kept_in_loop((learner, task, state))
+        own, known = _unpacked(*packs)
+        decision, changed, done = _as_attempt(method.in_place(own, known, held))
+        # The ridge is always positive, but XLA would remove a loop that it knew to turn only once.
+        return decision, Changes.between(held, changed).applied_to(state), done & (known.ridge > 0)
+
+    decision, changed = _until_done(once, state) if loops else once(state)[:2]
+    return decision, Changes.between(state, changed)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled_update(method: _Method, learner: Packed, task: Packed, state: Any, trajectory: Trajectory) -> Changes:
+    return Changes.between(state, method.in_place(*_unpacked(learner, task), state, trajectory))
