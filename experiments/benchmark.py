@@ -6,6 +6,7 @@
 many runs it wins, repeat `runs` with `JAX_PLATFORMS=cpu`. Linux only.
 """
 
+import functools
 import json
 import os
 import subprocess
@@ -21,6 +22,7 @@ import numpy as np
 from common import isolated, peak_megabytes, show, sweep
 
 import lcmdp_jax as lc
+from lcmdp_jax.contract.preparation import for_episodes
 
 TABULAR, LINEAR = (5, 3, 0, 4), (100, 3, 5, 4)
 ALGORITHMS = "OPSE BernsteinOPSE Ghosh2024 Ghosh2022 DOPE DOPEPlus NCSLSVI OPLBSP Uniform AlwaysSafe".split()  # noqa: SIM905
@@ -69,10 +71,10 @@ def interface(case: Case, algorithm: Any, cmdp: lc.CMDP) -> Callable[[], Any]:
     if case.through == "sweep":
         return swept
     if case.through == "manual":
-        task, learner = cmdp.task, algorithm.for_episodes(cmdp.task, case.episodes)
+        task, learner = cmdp.task, for_episodes(algorithm, cmdp.task, case.episodes)
         rollout, key = jax.jit(cmdp.rollout), jax.random.key_data(lc.run_key(0))
         played = [jax.device_get(rollout(task.uniform_policy(), key, episode)) for episode in range(case.episodes)]
-        if not learner.learns_payoffs:
+        if case.algorithm not in OWN_PROBLEMS:  # only those learn their payoffs
             played = [lc.Trajectory(each.states, each.actions) for each in played]
         return manual
     keys, jit = jax.random.split(jax.random.key(0), case.runs), {"jax.jit": jax.jit, "lc.jit": lc.jit}[case.through]
@@ -201,6 +203,27 @@ def commands() -> None:
     show(f"The command line, JAX {jax.__version__}", rows)
 
 
+def own_learner_seconds(name: str, runs: int) -> tuple[float, float]:
+    """Time the learner in docs/extending.md, and then Ghosh2022, which also makes one backward pass an episode."""
+    use_one_core()
+    page, names = (Path(__file__).parents[1] / "docs" / "extending.md").read_text("utf-8"), {}
+    exec(page.split("```python")[1].split("```")[0], names)
+    cmdp = getattr(lc.envs, name)(jax.random.key(0))
+    calls = [
+        functools.partial(sweep, each, cmdp, seeds=runs, episodes=10_000)
+        for each in (names["NoisyValues"](), lc.Ghosh2022())
+    ]
+    return tuple(min(timed(call)[0] for _ in range(4)) for call in calls)
+
+
+def own() -> None:
+    rows = []
+    for name, count in (("random_tabular", 256), ("streaming", 256), ("random_linear", 32)):
+        mine, built_in = isolated(own_learner_seconds, name, count)
+        rows.append({"problem": name, "runs": count, "time over Ghosh2022's": mine / built_in})
+    show(f"A learner from the docs, 10,000 episodes on one core, JAX {jax.__version__}", rows)
+
+
 def peak_operations_per_second() -> float:
     use_one_core()
     matrix, square = jax.numpy.ones((2048, 2048)), jax.jit(lambda x: x @ x)
@@ -219,6 +242,6 @@ def limit() -> None:
 
 
 if __name__ == "__main__":
-    for part in (algorithms, shapes, runs, commands, limit):
+    for part in (algorithms, own, shapes, runs, commands, limit):
         if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             part()

@@ -33,7 +33,7 @@ for draw, algorithms in ENVIRONMENTS.items():
                 "µs per episode": microseconds,
             }
         )
-        if draw is lc.envs.random_tabular and algorithm.learns:
+        if draw is lc.envs.random_tabular and not isinstance(algorithm, lc.Uniform | lc.AlwaysSafe):
             tabular.append(data[["regret", "failed"]].expand_dims(algorithm=[name]))
 show(f"{SEEDS} fresh instances, {EPISODES:,} episodes", rows)
 lc.plot.curves(xr.concat(tabular, "algorithm"), ax=left).set_title("random_tabular")

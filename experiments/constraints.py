@@ -9,7 +9,6 @@ import optax
 from common import show, sweep, timed_sweep
 
 import lcmdp_jax as lc
-from lcmdp_jax.planning.search import Evaluate, Goal, Search
 
 EPISODES = 10_000
 FAMILIES = {
@@ -18,17 +17,17 @@ FAMILIES = {
 }
 
 
-class Adam(Search):
+class Adam(lc.Search):
     """The aim and the stopping rule of `DualSteps`, with Adam's steps."""
 
     rate: float
 
-    several = True
+    handles_several_constraints = True
 
     def init(self, threshold: jax.Array) -> Any:
         return jnp.zeros_like(threshold), optax.adam(1.0).init(threshold), jnp.zeros(())
 
-    def attempt(self, evaluate: Evaluate, goal: Goal, state: Any) -> Any:
+    def attempt(self, evaluate: Any, goal: lc.Goal, state: Any) -> Any:
         trial = evaluate(state[0])
         margins = trial.utility - goal.threshold
         step, memory = optax.adam(1.0).update(margins - 0.3 / jnp.sqrt(goal.episode + 1.0), state[1])

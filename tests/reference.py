@@ -124,6 +124,78 @@ def ghosh(cmdp, episodes, multiplier, c, kappa):
     return policy, v_u[int(cmdp.initial_state)]
 
 
+def dope_plus(arrays, slack, episodes, planned, delta, scales, learn_payoffs):
+    """The extended problem of Yu et al.: the box's centre and radius, the reward and the utility.
+
+    `scales` multiply the radius, U's three terms, the reward's bonus and the payoffs' radius.
+    """
+    horizon, states, actions = arrays["reward"].shape
+    arrivals, sums = np.zeros((horizon, states, actions, states)), np.zeros((2, horizon, states, actions))
+    for visited, taken, *payoffs in episodes:
+        np.add.at(arrivals, (range(horizon), visited[:-1], taken, visited[1:]), 1)
+        sums[:, range(horizon), visited[:-1], taken] += payoffs
+    visits, log = arrivals.sum(-1), np.log(horizon * states * actions * planned / delta)
+    n, centre = np.maximum(visits - 1, 1), arrivals / np.maximum(visits, 1)[..., None]
+    radius = scales["box_scale"] * (2 * np.sqrt(centre * log / n[..., None]) + 14 * log / (3 * n[..., None]))
+    radius[visits == 0] = 1
+    epsilon = 2 * np.sqrt(states * log / n) + 14 * states * log / (3 * n)
+    eta = (19 * horizon * states + 2 * horizon**1.5 * states + 1e4 * horizon**2 * states**2) * log**2
+    shrinking = scales["deviation_scale"] * 8 * np.sqrt(horizon) * epsilon
+    shrinking += scales["count_scale"] * (2 * np.sqrt(horizon * planned / actions) * log + eta) / n
+    penalty = np.minimum(shrinking, np.arange(horizon)[::-1, None, None])  # our cap: the utility still to come
+    penalty += scales["constant_scale"] * 4 * states * np.sqrt(horizon * actions / planned)
+    reward, utility = sums / np.maximum(visits, 1) if learn_payoffs else (arrays["reward"], arrays["utility"])
+    doubt = learn_payoffs * scales["payoff_scale"] * np.sqrt(log / np.maximum(visits, 1))
+    bonus = scales["reward_scale"] * horizon / slack * (penalty + 3 * doubt)
+    return centre, radius, np.minimum(1 + np.sqrt(log), reward + bonus), utility - penalty - doubt
+
+
+def ridge_fit(samples, targets, rows, ridge):
+    """Return a ridge regression's estimates at some rows, and their norms under the inverse Gram matrix."""
+    inverse = np.linalg.inv(ridge * np.eye(rows.shape[-1]) + samples.T @ samples)
+    return rows @ inverse @ samples.T @ targets, np.sqrt(np.einsum("...d,de,...e->...", rows, inverse, rows))
+
+
+def ncs_lsvi(cmdp, episodes, planned, delta, beta1, exploration):
+    """The action values of Roknilamouki et al., `[H, S, A]`. They are -inf where an action is not allowed."""
+    features, limit, horizon = np.asarray(cmdp.features, float), float(cmdp.step_limit), cmdp.horizon
+    states, actions, rewards, utilities = map(np.array, zip(*episodes, strict=True))
+    dim, ridge = features.shape[-1], float(cmdp.ridge)
+    beta2 = float(cmdp.noise) * np.sqrt(dim * np.log((2 + 2 * planned * horizon) / delta)) + np.sqrt(dim)
+    values, q = np.zeros(cmdp.states), np.zeros(cmdp.reward.shape)
+    for step in reversed(range(horizon)):
+        offsets = features - features[range(cmdp.states), np.argmax(cmdp.safe_policy[step], -1)][:, None]
+        seen = states[:, step], actions[:, step]
+        cost, width = ridge_fit(offsets[seen], 1 - utilities[:, step], offsets, ridge)
+        mean, bonus = ridge_fit(features[seen], rewards[:, step] + values[states[:, step + 1]], features, ridge)
+        q[step] = mean + beta1 * bonus + exploration * 2 / limit * horizon * beta2 * width
+        q[step][cost + beta2 * width > limit] = -np.inf
+        values = np.minimum(horizon, q[step].max(-1))
+    return q
+
+
+def oplb_sp(cmdp, episodes, planned, delta, norm_bound):
+    """Algorithm 1 of the paper: its policy `[A]`, or None while it must play the safe one."""
+    features, slack = np.asarray(cmdp.features[cmdp.initial_state], float), float(cmdp.slack)
+    _, actions, rewards, utilities = map(np.concatenate, zip(*episodes, strict=True))
+    (reward, beta), (utility, _) = (ridge_fit(features[actions], y, features, 1) for y in (rewards, utilities))
+    c_u = norm_bound + float(cmdp.noise) * np.sqrt(features.shape[-1] * np.log(4 * planned / delta))
+    if c_u * np.asarray(cmdp.safe_policy[0, cmdp.initial_state]) @ beta > slack / 2:
+        return None
+    optimistic = reward + c_u * (1 + 2 * norm_bound / slack) * beta
+    return linprog(-optimistic, [c_u * beta - utility], [-float(cmdp.threshold)], [np.ones(len(beta))], [1]).x
+
+
+def observed_episodes(cmdp, count, seed=0):
+    """`random_episodes`, each with its noisy rewards and utilities. A cost is seen as 1 - cost."""
+    rng = np.random.default_rng(seed)
+    payoffs = np.array([cmdp.reward, cmdp.utility if cmdp.cost is None else 1 - cmdp.cost], float)
+    return [
+        (states, actions, *rng.normal(payoffs[:, range(cmdp.horizon), states[:-1], actions], float(cmdp.noise)))
+        for states, actions in random_episodes(cmdp, count, seed)
+    ]
+
+
 def random_episodes(cmdp, count, seed=0):
     """Play uniform actions with NumPy."""
     rng, kernel, episodes = np.random.default_rng(seed), np.asarray(cmdp.transitions, float), []
@@ -138,8 +210,8 @@ def random_episodes(cmdp, count, seed=0):
 
 def taught(algorithm, task, episodes):
     state = algorithm.init(task)
-    for states, actions in episodes:
-        state = algorithm.update(task, state, lc.Trajectory(states, actions))
+    for episode in episodes:
+        state = algorithm.update(task, state, lc.Trajectory(*episode))
     return state
 
 

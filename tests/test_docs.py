@@ -58,8 +58,20 @@ def test_the_example_studies_are_valid(tmp_path):
 def test_the_reference_names_everything_public():
     text = (ROOT / "docs/api.md").read_text("utf-8")
     assert [
-        name for name in [*lc.__all__, *lc.envs.__all__, *lc.plot.__all__] if not re.search(rf"\b{name}\b", text)
+        name
+        for name in [*lc.__all__, *lc.envs.__all__, *lc.plot.__all__, *lc.estimators.__all__, *lc.testing.__all__]
+        if not re.search(rf"\b{name}\b", text)
     ] == []
+
+
+def test_the_docs_and_notebooks_import_nothing_private():
+    for path in [*PAGES, *ROOT.glob("experiments/notebooks/*.ipynb")]:
+        assert not re.findall(r"(?:from|import) lcmdp_jax\.\w+|lc\._\w+", path.read_text("utf-8")), path
+
+
+def test_no_learner_compiles_or_tunes():
+    for path in (ROOT / "lcmdp_jax/algorithms").glob("*.py"):
+        assert not re.findall(r"_xla|\bjit\b", path.read_text("utf-8")), path
 
 
 def test_imports_point_one_way():

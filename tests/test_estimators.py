@@ -73,6 +73,17 @@ def test_leverage_agrees_with_float64_for_few_rows_and_for_many(rows):
     np.testing.assert_allclose(gram.leverage(jnp.asarray(features)), expected, rtol=1e-4)
 
 
+def test_a_step_may_be_given_by_its_number():
+    for cmdp in (lc.tabular_cmdp(**reference.table()), lc.linear_cmdp(**reference.linear())):
+        episodes = reference.random_episodes(cmdp, 5)
+        estimator = reference.taught(lc.OPSE(), cmdp.task, episodes).estimator
+        for step in (0, np.int64(2)):
+            expected = reference.regression(np.asarray(cmdp.features, float), episodes, step)[0]
+            np.testing.assert_allclose(estimator.at(cmdp.task, step).bonus, expected, rtol=1e-5)
+        with pytest.raises(ValueError, match="step is 3; it must be a whole number from 0 to 2"):
+            estimator.at(cmdp.task, 3)
+
+
 def test_counts_go_past_the_limit_of_float32():
     task = lc.tabular_cmdp(**reference.table()).task
     counts = jax.tree.map(lambda count: count + 2**24, Counts.empty(task))

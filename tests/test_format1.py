@@ -10,6 +10,8 @@ import pytest
 from reference import sweep
 
 import lcmdp_jax as lc
+from lcmdp_jax.files.arrays import by_name, under
+from lcmdp_jax.sweeps.checkpoints import Checkpoint
 
 FILES = Path(__file__).parent / "format1"
 CHANCES = np.array([[[1.0, 0.0], [0.75, 0.25]], [[0.0, 1.0], [0.0, 1.0]]])
@@ -61,6 +63,21 @@ def test_a_study_is_not_continued_under_a_default_that_has_changed(tmp_path):
     with pytest.raises(ValueError, match="c_prior is 0"):
         sweep(lc.OPSE(), linear(), seeds=2, episodes=80, out=folder)
     assert lc.load_results(folder).identical(lc.load_results(FILES / "linear"))
+
+
+def test_the_state_of_every_kind_of_learner_is_migrated():
+    counts, ridge = (lc.estimators.empty_estimator(build().task) for build in (table, linear))
+    star = lc.linear_cmdp(features=CHANCES, mu=np.eye(2), reward=np.eye(2), cost=0 * np.eye(2), step_limit=1, horizon=2)
+    states = {
+        "dope": counts,
+        "ncs_lsvi": jax.eval_shape(lc.NCSLSVI(planned_episodes=100).init, star.task),
+        "replay": jax.eval_shape(lc.OPSE(planned_episodes=50).init, functions().task),
+        "own": (ridge, 0),
+    }
+    for name, state in states.items():
+        saved = under("learner.", Checkpoint.load(FILES / "states" / f"{name}.npz", None, horizon=2).state)
+        assert saved.keys() == by_name(state).keys()
+        assert [int(array[0]) for place, array in saved.items() if place.endswith("episodes")] == [20]
 
 
 def test_a_problem_whose_costs_were_scaled_opens_in_their_units():

@@ -179,3 +179,8 @@ def test_the_episodes_follow_the_kernel():
     np.testing.assert_allclose(shares, lc.occupancy(cmdp, policy).reshape(3, 18), atol=0.008)
     errors = played.rewards - np.asarray(cmdp.reward).reshape(3, 18)[np.arange(3), pairs]
     assert (errors.mean(), errors.std()) == pytest.approx((0, 0.3), abs=0.003)
+
+
+def test_the_concentration_of_a_linear_problem_reaches_its_measures():
+    cmdp = lc.envs.random_linear(jax.random.key(0), states=6, dim=3, horizon=2, concentration=1e4)
+    np.testing.assert_allclose(cmdp.mu, 1 / 6, atol=0.01)

@@ -40,6 +40,26 @@ def test_the_backward_passes_match_the_equations(name):
             assert utility == pytest.approx(expected[1], abs=1e-4)
 
 
+def test_the_backward_pass_of_bernstein_is_the_one_that_it_plays():
+    cmdp, algorithm = PROBLEMS["table"](), lc.BernsteinOPSE(cooling=5, kappa=0.5)
+    state = reference.taught(algorithm, cmdp.task, reference.random_episodes(cmdp, 300))
+    decision, _ = algorithm.plan(cmdp.task, state)
+    found = jax.jit(algorithm.backward_pass)(cmdp.task, state.estimator, decision.multiplier)
+    assert not decision.used_safe_policy
+    np.testing.assert_allclose(found.policy, decision.policy, atol=1e-4)
+    assert found.utility == pytest.approx(float(decision.certified_utility), abs=1e-5)
+
+
+def test_a_learner_takes_another_estimator():
+    class Forgetful(lc.estimators.Counts):
+        def update(self, task, trajectory):
+            return self
+
+    cmdp = PROBLEMS["table"]()
+    state = reference.taught(lc.OPSE(estimator=Forgetful.empty), cmdp.task, reference.random_episodes(cmdp, 2))
+    assert (type(state.estimator), state.estimator.episodes) == (Forgetful, 0)
+
+
 def test_the_bernstein_penalty_solves_its_equation():
     arrays = {"transitions": [[[0.7, 0.3]], [[0, 1]]], "reward": [[0], [0]], "utility": [[1], [0]]}
     task = lc.tabular_cmdp(**arrays, threshold=1, horizon=2).task

@@ -19,7 +19,7 @@ from lcmdp_jax.problems.cmdp import CMDP
 from lcmdp_jax.problems.function_task import as_pytree
 from lcmdp_jax.problems.functional import FunctionCMDP
 from lcmdp_jax.problems.protocols import Problem
-from lcmdp_jax.problems.records import Score, Value
+from lcmdp_jax.problems.records import Mixture, Score, Value
 
 
 class Solution(NamedTuple):
@@ -34,13 +34,14 @@ class Solution(NamedTuple):
 
 
 def evaluate(cmdp: CMDP | FunctionCMDP, policy: Any, key: Array | None = None) -> Value:
-    """Return a policy's expected total reward and utility.
+    """Return a policy's expected total reward and utility. Where states are listed, it may be a `Mixture`.
 
     For a problem given by functions, the policy is a function `(step, state) -> [A]`, and the values are Monte Carlo
     estimates drawn with `key`, with their standard errors.
     """
     if isinstance(cmdp, CMDP):
-        return score(cmdp, _checked_policy(cmdp, policy), None).value._replace(budget=cmdp.budget)
+        checked = _checked_mixture(cmdp, policy) if isinstance(policy, Mixture) else _checked_policy(cmdp, policy)
+        return _exact_value(cmdp, checked)._replace(budget=cmdp.budget)
     if not isinstance(cmdp, FunctionCMDP):
         raise ValueError(f"cmdp is {type(cmdp).__name__}; build it with tabular_cmdp, linear_cmdp or function_cmdp")
     if key is None:
@@ -53,6 +54,28 @@ def evaluate(cmdp: CMDP | FunctionCMDP, policy: Any, key: Array | None = None) -
     if is_concrete(value) and not jnp.isfinite(value.reward):
         raise ValueError("policy is no distribution, or a function gave NaN, in a state that is rarely visited")
     return value
+
+
+@jax.jit
+def _exact_value(cmdp: CMDP, played: Array | Mixture) -> Value:
+    cmdp, played = in_working_precision((cmdp, played))
+    reward, safety = cmdp.totals(played)
+    utility = cmdp.constraint.as_utility(safety, _steps(cmdp, played))
+    return Value(reward, utility, cmdp.constraint.totals(safety)[1])
+
+
+@jax.custom_jvp
+def _steps(cmdp: CMDP, played: Array | Mixture) -> Array:
+    """H, as the total of a payoff of 1. Utility is safety plus a multiple of it, and only so has the usual gradient."""
+    return jnp.asarray(cmdp.horizon, float)
+
+
+@_steps.defjvp
+def _count_steps(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    def count(cmdp: CMDP, played: Array | Mixture) -> Array:
+        return cmdp.replace_unchecked(reward=jnp.ones_like(cmdp.reward)).totals(played)[0]
+
+    return _steps(*primals), jax.jvp(count, primals, tangents)[1]
 
 
 @jax.jit
@@ -132,9 +155,12 @@ def _furthest(cmdp: CMDP, weights: tuple[Array, Array]) -> vertices.Vertex:
 
 
 def _checked_policy(cmdp: CMDP, policy: Any) -> Array:
-    return jnp.asarray(
-        tables.policy("policy", checks.real_array("policy", policy), (cmdp.horizon, cmdp.states, cmdp.actions))
-    )
+    return jnp.asarray(tables.policy("policy", checks.real_array("policy", policy), cmdp.reward.shape))
+
+
+def _checked_mixture(cmdp: CMDP, mixture: Mixture) -> Mixture:
+    weights = checks.distributions("weights", checks.real_array("weights", mixture.weights))
+    return Mixture(weights, jnp.stack([_checked_policy(cmdp, policy) for policy in mixture.policies]))
 
 
 def _need_listed_states(cmdp: Any, tool: str) -> None:

@@ -96,8 +96,10 @@ class CMDP(Frozen, Constrained):
     def started_task(self) -> StartedTask:
         return StartedTask.unchecked(**vars(self.task))
 
-    def totals(self, policy: Array) -> list[Array]:
+    def totals(self, policy: Array | Mixture) -> list[Array]:
         """Return a policy's expected total reward and safety. They are NaN if a row is no distribution."""
+        if isinstance(policy, Mixture):
+            return policy.mean(self.totals)
         if jnp.shape(policy) != self.reward.shape:
             raise ValueError(f"the policy has shape {jnp.shape(policy)}, but needs {self.reward.shape}")
         payoffs = self.reward, self.constraint.safety()
@@ -115,7 +117,7 @@ class CMDP(Frozen, Constrained):
     def score(self, played: Array | Mixture, key: Array | None = None, episode: Array | None = None) -> Score:
         """Judge a policy by its exact value. The key and the episode are unused; estimated values need them."""
         constraint = self.constraint
-        reward, safety = played.mean(self.totals) if isinstance(played, Mixture) else self.totals(played)
+        reward, safety = self.totals(played)
         shortfall = constraint.bound - safety
         return Score(
             Value(reward, *constraint.totals(safety)), shortfall, shortfall > constraint.tolerance + _UNDERFLOW

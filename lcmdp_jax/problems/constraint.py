@@ -97,7 +97,7 @@ class Constraint(Frozen):
         """The papers' form of a cost is the utility `1 - cost / utility_unit`, which lies in [0, 1]."""
         return jnp.maximum(self.unit, 1)
 
-    def as_utility(self, safety: Array, steps: int = 1) -> Array:
+    def as_utility(self, safety: Array, steps: int | Array = 1) -> Array:
         """Return the utility of some steps, given their total safety `[*M, ...]`."""
         if self.kind == "threshold":
             return safety + steps * leading(self.origin, safety)

@@ -92,10 +92,10 @@ def upgraded_tile(arrays: dict[str, np.ndarray], horizon: int) -> dict[str, np.n
     """Format 1 had no `certified_cost`, and a learner counted the episodes that its estimator now does."""
     marks = (".visits", ".mu.value")  # every `Counts` has the first, and every `Ridge` the second
     estimators = [name.removesuffix(mark) for name in arrays for mark in marks if name.endswith(mark)]
-    if "state/learner.estimator" in estimators or "state/learner.cost_gram.reach" in arrays:
-        arrays = {name: array for name, array in arrays.items() if name != "state/learner.episode"}
-    replays = {f"{place.removesuffix('.ridge')}.size" for place in estimators if place.endswith(".ridge")}
-    arrays = {name: array for name, array in arrays.items() if name not in replays}
+    counters = {f"{place.removesuffix('.ridge')}.size" for place in estimators if place.endswith(".ridge")}
+    if any(name.startswith(("state/learner.search", "state/learner.cost_gram")) for name in arrays):
+        counters.add("state/learner.episode")  # of the softmax learners, and of NCSLSVI
+    arrays = {name: array for name, array in arrays.items() if name not in counters}
     arrays |= {f"{place}.episodes": arrays["state/episode"] for place in estimators}
     places = [place for place in ("record/", "state/latest.") if f"{place}cost" in arrays]
     return arrays | {f"{place}certified_cost": horizon - arrays[f"{place}certified_utility"] for place in places}
