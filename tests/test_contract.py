@@ -6,6 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import reference
 from reference import sweep
@@ -42,7 +43,7 @@ class Coin(lc.Algorithm):
         return self.with_defaults(most=task.budget / task.horizon)
 
 
-def test_each_run_has_its_own_key_whatever_the_batch_and_its_diagnostics_are_recorded():
+def test_each_run_has_its_own_key_whatever_the_batch_and_its_diagnostics_are_recorded(tmp_path):
     data = sweep({"coin": Coin(), "safe": lc.AlwaysSafe()}, coin_problem(), seeds=64, episodes=5)
     coin = data.sel(algorithm="coin")
     for seed in (0, 63):
@@ -53,6 +54,8 @@ def test_each_run_has_its_own_key_whatever_the_batch_and_its_diagnostics_are_rec
     assert coin.pair.dims == ("seed", "episode", "pair_axis_0")
     assert coin.pair[0, -1].values.tolist() == [4, 5]
     assert data[["draw", "pair"]].sel(algorithm="safe").isnull().all().to_dataarray().all()
+    lc.export_csv(coin, tmp_path / "coin.csv")
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "coin.csv").draw, coin.draw.values.ravel(), rtol=1e-6)
     alone = lc.simulate(Coin(key=jax.random.key(9)), coin_problem(), lc.run_key(63), 5)
     np.testing.assert_array_equal(alone.draw, coin.draw[63])
     assert (alone.final_state, alone.info["pair"].dtype) == (5, jnp.int32)

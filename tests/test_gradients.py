@@ -29,7 +29,10 @@ def test_evaluate_in_the_policy_and_the_payoffs():
         value = lc.evaluate(cmdp.replace(reward=reward, utility=utility), policy)
         return value.reward + 2 * value.utility
 
-    gradient, direction = jax.jit(jax.grad(ours, (0, 1, 2)))(*point), tuple(rng.normal(size=(3, 6, 4, 3)))
+    def through_vmap(policy, *payoffs):
+        return jax.vmap(ours, (0, None, None))(jnp.stack([policy, policy]), *payoffs).mean()
+
+    gradient, direction = jax.jit(jax.grad(through_vmap, (0, 1, 2)))(*point), tuple(rng.normal(size=(3, 6, 4, 3)))
     expected = slope(lambda x: reference.value(arrays["transitions"], x[1] + 2 * x[2], x[0]), point, direction)
     assert along(gradient, direction) == pytest.approx(expected, rel=1e-4)
 

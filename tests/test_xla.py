@@ -173,8 +173,13 @@ def one_step():
 
 def test_a_custom_derivative_survives_a_wide_vmap_of_simulate():
     cmdp, ones = one_step(), jnp.ones(64)
-    rewards = jax.vmap(lambda lean: lc.simulate(Leaning(lean=lean), cmdp, jax.random.key(0), 2).reward)
-    np.testing.assert_allclose(jax.jvp(rewards, [ones], [ones])[1], 1.5)
+
+    def reward(lean):
+        return lc.simulate(Leaning(lean=lean), cmdp, jax.random.key(0), 2).reward
+
+    found = jax.jvp(jax.vmap(reward), [ones], [jnp.arange(64.0)])
+    np.testing.assert_allclose(found, [np.full((64, 2), 0.5), np.outer(np.arange(64), [1.5, 1.5])])
+    np.testing.assert_allclose(jax.vmap(jax.jacfwd(reward))(ones), 1.5)
 
 
 def test_the_switch_avoids_the_lanes_in_every_thread(monkeypatch):

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Literal
 
 from lcmdp_jax._xla import threefry
 from lcmdp_jax._xla.compiler import store_in_order, tuned
+from lcmdp_jax._xla.derivatives import differentiated_as
 from lcmdp_jax._xla.lane_rules import by_rule
 from lcmdp_jax._xla.lane_values import Shape, Value, holds_keys
 
@@ -32,7 +32,15 @@ def vmap_last(function: Callable[..., Any], in_axes: Sequence[Any]) -> Callable[
         flags = per_run_leaves(in_axes, arguments)
         single = [_one_run(leaf) if own else leaf for leaf, own in zip(leaves, flags, strict=True)]
         program, shapes = _traced(function, *jax.tree.unflatten(structure, single))
-        results = _replay(program.jaxpr, (*[False] * len(program.consts), *flags), [*program.consts, *leaves])
+        jaxpr, constants = program.jaxpr, len(program.consts)
+        per_run = [*[False] * constants, *flags]
+
+        def one_run(*arrays: Array) -> list[Array]:
+            return jax.core.eval_jaxpr(jaxpr, arrays[:constants], *arrays[constants:])
+
+        # The lanes keep no custom derivative, and would share out a tied maximum unevenly.
+        by_vmap = jax.vmap(one_run, [0 if own else None for own in per_run])
+        results = differentiated_as(by_vmap, lambda *arrays: _replay(jaxpr, per_run, arrays))(*program.consts, *leaves)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return mapped
@@ -48,28 +56,11 @@ def _traced(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
         return jax.make_jaxpr(function, return_shape=True)(*arguments)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _replay(jaxpr: Any, per_run: tuple[bool, ...], arrays: list[Array]) -> list[Array]:
+def _replay(jaxpr: Any, per_run: Sequence[bool], arrays: Sequence[Array]) -> list[Array]:
     """Evaluate a jaxpr on its constants and arguments. Those that are `per_run`, and the results, have runs first."""
     values = [Value(jnp.moveaxis(x, 0, -1) if own else x, own) for x, own in zip(arrays, per_run, strict=True)]
     lanes = _Lanes(next(x.array.shape[-1] for x in values if x.per_run))
     return [jnp.moveaxis(lanes.widen(result), -1, 0) for result in lanes.evaluate(jaxpr, values)]
-
-
-@functools.partial(_replay.defjvp, symbolic_zeros=True)
-def _differentiate(jaxpr: Any, per_run: tuple[bool, ...], primals: Any, tangents: Any) -> Any:
-    """Differentiate `jax.vmap` itself. The lanes keep no custom rule, and would share out a tied maximum unevenly."""
-    arrays, constants = primals[0], len(jaxpr.constvars)
-    moving = {index: each for index, each in enumerate(tangents[0]) if not isinstance(each, SymbolicZero)}
-
-    def one_run(*inputs: Array) -> list[Array]:
-        return jax.core.eval_jaxpr(jaxpr, inputs[:constants], *inputs[constants:])
-
-    def all_runs(moved: dict[int, Array]) -> list[Array]:
-        axes = [0 if own else None for own in per_run]
-        return jax.vmap(one_run, axes)(*(moved.get(index, array) for index, array in enumerate(arrays)))
-
-    return jax.jvp(all_runs, [{index: arrays[index] for index in moving}], [moving])
 
 
 def per_run_leaves(in_axes: Sequence[Any], arguments: tuple[Any, ...]) -> list[bool]:

@@ -10,6 +10,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 
 from lcmdp_jax._xla import compiler
+from lcmdp_jax._xla.derivatives import differentiated_as
 from lcmdp_jax._xla.lanes import per_run_leaves, vmap_last
 from lcmdp_jax._xla.switch import on_cpu, plain
 
@@ -85,4 +86,12 @@ def with_tiled_vmap(function: Callable[..., Any], run_bytes: int) -> Callable[..
         results = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:runs], results)
         return results, jax.tree.map(lambda _: True, results)
 
-    return wrapped
+    def tiled(*arguments: Any) -> Any:
+        # JAX cannot batch the derivative of a `custom_vmap` whose arguments hold None, as `jax.jacfwd` must.
+        leaves, structure = jax.tree.flatten(arguments)
+        return differentiated_as(
+            lambda *own: function(*jax.tree.unflatten(structure, own)),
+            lambda *own: wrapped(*jax.tree.unflatten(structure, own)),
+        )(*leaves)
+
+    return tiled

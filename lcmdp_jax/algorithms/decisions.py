@@ -25,7 +25,8 @@ def certified_or_safe(task: AnyTask, certified: Array, policy: Policy, multiplie
 def feasible_or_safe(task: AnyTask, policy: Array, edge: Edge, allowed: Any = True) -> Decision:
     """Play the policy of an edge if it is feasible and `allowed`, and otherwise the safe one."""
     safety = edge.mean(lambda vertex: vertex.safety).reshape(task.constraint.shape)
-    decision = certified_or_safe(task, edge.feasible & allowed, policy, edge.multiplier, safety)
+    multiplier = jnp.where(edge.feasible, edge.multiplier, jnp.nan)
+    decision = certified_or_safe(task, edge.feasible & allowed, policy, multiplier, safety)
     return spoiled_unless_finite(decision, edge.safe.safety + edge.safe.reward)
 
 

@@ -82,7 +82,7 @@ def _trace(method: Any, learner: "Algorithm", *arguments: Any) -> Any:
 
 def _as_attempt(result: Any) -> Attempt:
     if not isinstance(result, tuple) or len(result) not in (2, 3) or not isinstance(result[0], Decision):
-        raise ValueError(f"plan returned {type(result).__name__}; it must return (Decision(policy), state)")
+        raise ValueError("plan must return (Decision(policy), state), and attempt (Decision(policy), state, done)")
     return result if len(result) == 3 else (result[0], result[1], True)
 
 

@@ -64,8 +64,8 @@ def open_results(path: Path) -> Iterator[xr.Dataset]:
 
 
 def export_csv(data: xr.Dataset, path: Location) -> None:
-    """Write a row for each run and recorded episode. Variables with a `step` axis stay in the netCDF file."""
-    table = data.drop_dims("step", errors="ignore")
+    """Write a row for each run and recorded episode. Policies and other arrays stay in the netCDF file."""
+    table = data.drop_dims(set(data.dims) - {*data.regret.dims, "constraint"})
     order = [dim for dim in data.regret.dims if dim != "episode"] + [
         d for d in ("episode", "constraint") if d in table.dims
     ]

@@ -60,22 +60,23 @@ def evaluate(cmdp: CMDP | FunctionCMDP, policy: Any, key: Array | None = None) -
 def _exact_value(cmdp: CMDP, played: Array | Mixture) -> Value:
     cmdp, played = in_working_precision((cmdp, played))
     reward, safety = cmdp.totals(played)
-    utility = cmdp.constraint.as_utility(safety, _steps(cmdp, played))
-    return Value(reward, utility, cmdp.constraint.totals(safety)[1])
+    return Value(reward, _utility(cmdp, played, safety), cmdp.constraint.totals(safety)[1])
 
 
 @jax.custom_jvp
-def _steps(cmdp: CMDP, played: Array | Mixture) -> Array:
-    """H, as the total of a payoff of 1. Utility is safety plus a multiple of it, and only so has the usual gradient."""
-    return jnp.asarray(cmdp.horizon, float)
+def _utility(cmdp: CMDP, played: Array | Mixture, safety: Array) -> Array:
+    return cmdp.constraint.totals(safety)[0]
 
 
-@_steps.defjvp
-def _count_steps(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    def count(cmdp: CMDP, played: Array | Mixture) -> Array:
-        return cmdp.replace_unchecked(reward=jnp.ones_like(cmdp.reward)).totals(played)[0]
+@_utility.defjvp
+def _differentiate_utility(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Utility is safety plus a constant for each step. Its usual gradient in a policy counts those constants too."""
 
-    return _steps(*primals), jax.jvp(count, primals, tangents)[1]
+    def counted(cmdp: CMDP, played: Array | Mixture, safety: Array) -> Array:
+        steps = cmdp.replace_unchecked(reward=jnp.ones_like(cmdp.reward)).totals(played)[0]
+        return cmdp.constraint.as_utility(safety, steps)
+
+    return _utility(*primals), jax.jvp(counted, primals, tangents)[1]
 
 
 @jax.jit
