@@ -130,3 +130,25 @@ def test_a_million_listed_states_need_no_square_table():
     assert tracemalloc.get_traced_memory()[1] < 400 * states
     tracemalloc.stop()
     assert np.isfinite(reference.sweep(lc.OPSE(), cmdp, seeds=1, episodes=3).regret).all()
+
+
+def test_replace_keeps_the_slack_and_a_mixture_is_estimated_as_a_whole():
+    cmdp = lc.function_cmdp(
+        features=lambda state: jnp.eye(2),
+        reward=lambda step, state: jnp.array([0.0, 1.0]),
+        utility=lambda step, state: jnp.array([1.0, 0.0]),
+        safe_policy=lambda step, state: jnp.array([1.0, 0.0]),
+        next_state=lambda key, step, state, action: state,
+        initial_state=0,
+        threshold=0.5,
+        slack=0.5,
+        horizon=1,
+    ).replace(threshold=0.7, rollouts=4096)
+    assert (cmdp.slack, cmdp.task.replace(threshold=0.9).slack) == pytest.approx((0.3, 0.1))
+    with pytest.raises(ValueError, match="build the problem again"):
+        cmdp.replace(next_state=cmdp.next_state)
+    policies = jax.tree_util.Partial(lambda row, step, state: row, jnp.eye(2))
+    score = jax.jit(lambda weights: cmdp.score(lc.Mixture(weights, policies), jnp.zeros(2, jnp.uint32), jnp.int32(0)))
+    safe, unsafe, invalid = (score(jnp.array(weights)) for weights in ([0.75, 0.25], [0.5, 0.5], [0.9, 0.9]))
+    assert safe.value.reward == pytest.approx(0.25, abs=0.03)
+    assert (safe.unsafe, unsafe.unsafe, jnp.isnan(invalid.value.reward)) == (False, True, True)

@@ -121,12 +121,14 @@ class SoftmaxLearner(Algorithm[AnyTask, LearnerState]):
         # Searches see safety in units of the greatest payoff, so their constants suit a cost of any size.
         def evaluate(scaled: Array) -> Trial:
             found = self.backward_pass(task, state.estimator, scaled / unit)
-            return Trial(found.multiplier * unit, found, found.safety / unit)
+            return Trial(found.multiplier * unit, found.policy, found.safety / unit)
 
         target, episodes = constraint.target(task.slack), state.estimator.episodes
         goal = Goal(target / unit, self.lambda_max * unit.max(), episodes, _grain(constraint) / unit)
         trial, search, done = self._search(task).attempt(evaluate, goal, state.search)
-        return trial.policy, state._replace(search=search), done & jnp.isfinite(trial.utility).all()
+        safety = trial.utility * unit
+        found = BackwardPass(trial.multiplier / unit, trial.policy, constraint.totals(safety)[0], safety)
+        return found, state._replace(search=search), done & jnp.isfinite(safety).all()
 
     def check(self, task: AnyTask) -> None:
         needs.require(self, task, needs.LIMIT_ON_TOTAL)

@@ -54,7 +54,7 @@ def function_cmdp(
         probes.check_policy("safe_policy")
         _check_slack(cmdp)
     ridge = checked_ridge(ridge, probes.rows.features, seen="episodes")
-    return cmdp.replace(task=cmdp.task.replace_unchecked(ridge=ridge))
+    return cmdp.replace_unchecked(task=cmdp.task.replace_unchecked(ridge=ridge))
 
 
 def _check_payoffs(probes: Played) -> None:

@@ -23,7 +23,7 @@ class Trial(NamedTuple):
     """What a search learns from one multiplier."""
 
     multiplier: Array
-    policy: Any  # or whatever else is wanted of the trial that ends the search
+    policy: Any
     utility: Array  # the learner's own figure, at the start
 
 

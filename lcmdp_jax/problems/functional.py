@@ -66,16 +66,28 @@ class FunctionCMDP(Frozen):
         """About how much memory one estimate of a policy's value takes."""
         return max(self.rollouts, 2 * _PROBES) * self.horizon * self.task.row_bytes
 
+    def replace(self, **changes: Any) -> Self:
+        """Return a problem with another threshold, noise, optimal value or number of rollouts."""
+        for name in changes.keys() - {"threshold", "noise", "optimal_value", "rollouts"}:
+            raise ValueError(f"a new {name} needs the checks of function_cmdp; build the problem again")
+        changed = self.with_limit(changes["threshold"]) if "threshold" in changes else self
+        changed = changed.with_noise(changes["noise"]) if "noise" in changes else changed
+        rollouts = checks.count("rollouts", changes.get("rollouts", self.rollouts), least=2)
+        optimum = jnp.asarray(changes.get("optimal_value", changed.optimal_value), float)
+        return changed.replace_unchecked(rollouts=rollouts, optimal_value=optimum)
+
     def with_limit(self, limit: Any) -> Self:
         """Set the threshold. The slack follows; the optimum is no longer known."""
         limit = tables.new_limit(limit, self.threshold.shape)
         limit = jnp.broadcast_to(jnp.asarray(limit, self.threshold.dtype), self.threshold.shape)
         task = self.task.replace_unchecked(threshold=limit, slack=self.slack + self.threshold - limit)
         optimum = jnp.where((limit == self.threshold).all(), self.optimal_value, jnp.nan)
-        return self.replace(task=task, optimal_value=optimum)
+        return self.replace_unchecked(task=task, optimal_value=optimum)
 
     def with_noise(self, noise: Any) -> Self:
-        return self.replace(task=self.task.replace_unchecked(noise=jnp.asarray(checks.number("noise", noise), float)))
+        return self.replace_unchecked(
+            task=self.task.replace_unchecked(noise=jnp.asarray(checks.number("noise", noise), float))
+        )
 
     @jax.jit
     def probe_episodes(self) -> list[tuple[Any, Played]]:

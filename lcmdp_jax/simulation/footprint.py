@@ -28,14 +28,14 @@ def record_bytes(record: dict[str, Array], records: int) -> int:
     return records * size_in_bytes(record) + _BOOKKEEPING_BYTES
 
 
-def run_bytes(algorithm: Algorithm, problem: Problem) -> int:
-    """Estimate what one run holds: its learner's state and a policy."""
-    return size_in_bytes((outline(algorithm, problem).learner, problem.task.safe_policy)) + _BOOKKEEPING_BYTES
+def run_bytes(run: Run, problem: Problem) -> int:
+    """Estimate what one run holds, given its `outline`: its learner's state and a policy."""
+    return size_in_bytes((run.learner, problem.task.safe_policy)) + _BOOKKEEPING_BYTES
 
 
-def working_bytes(algorithm: Algorithm, problem: Problem, runs: int = 1) -> int:
+def working_bytes(algorithm: Algorithm, problem: Problem, run: Run, runs: int = 1) -> int:
     """Estimate the memory that some runs take while they advance together. Raise if that is more than there is."""
-    size = runs * (WORKING_COPIES * run_bytes(algorithm, problem) + problem.sampling_bytes)
+    size = runs * (WORKING_COPIES * run_bytes(run, problem) + problem.sampling_bytes)
     fix = "plan fewer episodes" if problem.sampling_bytes else "use fewer states or a shorter horizon"
     memory.require(size, f"running {type(algorithm).__name__} on this problem", fix)
     return size

@@ -55,15 +55,15 @@ def simulate(
         for_episodes(as_algorithm(algorithm), problem.task, first_episodes), problem.task, episodes
     )
     check_task(algorithm, problem.task)
-    footprint.working_bytes(algorithm, problem)
     records, outline = record_count(episodes, record), footprint.outline(algorithm, problem)
+    footprint.working_bytes(algorithm, problem, outline)
     size = 2 * footprint.record_bytes(outline.record, records)  # the loop's own copy, and the one returned
     memory.require(size, f"the records of {records:,} episodes", "record fewer episodes with record=")
     for check in algorithm.assumptions():
         check(problem)
 
     run, earlier = (None, None) if resume is None else _unfinished(resume, outline)
-    stops, run_bytes = recorded_episodes(episodes, record), footprint.run_bytes(algorithm, problem)
+    stops, run_bytes = recorded_episodes(episodes, record), footprint.run_bytes(outline, problem)
     history = _simulate(
         algorithm, problem, words, optimal_value, stops[stops > reached], run, earlier, policies, run_bytes
     )

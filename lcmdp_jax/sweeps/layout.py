@@ -42,7 +42,7 @@ class Tile(NamedTuple):
 def plan_batch(request: Request, seeds: Sequence[int], workers: int) -> Batch:
     """Choose the width of the tiles for some seeds, and whether each tile shares a problem."""
     problem = request.source.samples[0]
-    own = max(run_bytes(algorithm, problem) for algorithm in request.algorithms.values())
+    own = max(run_bytes(run, problem) for run in request.outlines.values())
     groups = _groups(request)
     members, count = len(groups[0]) * len(seeds), len(groups) * request.source.count
     width = tile_width(members * count, own + size_in_bytes(problem), workers)

@@ -21,9 +21,7 @@ def refuse_large_results(request: Request, records: int, copies: int) -> None:
     runs = len(request.algorithms) * math.prod(request.shape)
     policy = size_in_bytes(problem.task.safe_policy) if request.policies else 0
     # Every algorithm has room for the diagnostics of all.
-    record = {
-        name: x for each in request.algorithms.values() for name, x in footprint.outline(each, problem).record.items()
-    }
+    record = {name: kind for run in request.outlines.values() for name, kind in run.record.items()}
     size = copies * runs * (footprint.record_bytes(record, records) + policy)
     what = f"the results ({runs:,} runs with {records:,} records each)"
     memory.require(size + PLACING_BYTES * len(request.seeds), what, _FIXES)
@@ -32,5 +30,7 @@ def refuse_large_results(request: Request, records: int, copies: int) -> None:
 def tiles_that_fit(request: Request, width: int) -> int:
     """Return how many tiles of this width can advance at once. Raise if not even one can."""
     problem = request.source.samples[0]
-    largest = max(footprint.working_bytes(each, problem, width) for each in request.algorithms.values())
-    return max(1, int(memory.room() // largest))
+    sizes = (
+        footprint.working_bytes(request.algorithms[name], problem, run, width) for name, run in request.outlines.items()
+    )
+    return max(1, int(memory.room() // max(sizes)))

@@ -12,6 +12,8 @@ from lcmdp_jax.contract.adapter import as_algorithm
 from lcmdp_jax.contract.algorithm import Algorithm
 from lcmdp_jax.contract.preparation import check_task, for_episodes, numeric_settings
 from lcmdp_jax.core import checks
+from lcmdp_jax.simulation.footprint import outline
+from lcmdp_jax.simulation.loop import Run
 from lcmdp_jax.sweeps.grid import read_grid, refuse_repeats, settings_of
 from lcmdp_jax.sweeps.sources import Source, source_of
 
@@ -59,6 +61,11 @@ class Request:
             check_task(algorithm, problem.task)
             for check in algorithm.assumptions():
                 check(problem)
+
+    @functools.cached_property
+    def outlines(self) -> dict[str, Run]:
+        """The shapes of a run of each algorithm, once its episodes are planned."""
+        return {name: outline(each, self.source.samples[0]) for name, each in self.algorithms.items()}
 
     @functools.cached_property
     def cells(self) -> list[dict[str, float]]:

@@ -16,7 +16,6 @@ from lcmdp_jax.contract.preparation import numeric_settings
 from lcmdp_jax.files.describe import describe
 from lcmdp_jax.files.results import FORMAT_VERSION
 from lcmdp_jax.problems.cmdp import CMDP
-from lcmdp_jax.simulation.footprint import outline
 from lcmdp_jax.simulation.history import METRICS, PROBLEM_FACTS, RESERVED_NAMES, History
 from lcmdp_jax.simulation.loop import Setup
 from lcmdp_jax.sweeps.layout import Tile
@@ -133,7 +132,7 @@ def _derived_settings(request: Request) -> set[str]:
 
 def _diagnostics(request: Request) -> dict[str, jax.ShapeDtypeStruct]:
     """Return the shape and type in which each entry of the learners' `info` is held."""
-    records = [outline(each, request.source.samples[0]).record for each in request.algorithms.values()]
+    records = [run.record for run in request.outlines.values()]
     result = {}
     for name in {name for record in records for name in record} - METRICS.keys():
         kinds = [record[name] for record in records if name in record]
