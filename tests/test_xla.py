@@ -11,6 +11,7 @@ from jax import lax
 
 import lcmdp_jax as lc
 from lcmdp_jax._xla import compiler, tiles
+from lcmdp_jax._xla.exponential import exp_of_non_positive
 from lcmdp_jax._xla.lanes import vmap_last
 from lcmdp_jax._xla.packing import packed
 from lcmdp_jax._xla.tiles import tile_width
@@ -196,6 +197,14 @@ def test_the_switch_avoids_the_lanes_in_every_thread(monkeypatch):
         assert reference.sweep(Leaning(lean=1.0), cmdp, seeds=64, episodes=3).regret.equals(tuned.regret)
     with pytest.raises(AssertionError, match="the lanes were used"):
         mapped(keys)
+
+
+def test_the_fast_exponential_agrees_with_float64():
+    values = -np.append(np.linspace(0, 80, 100_001), [100, 1e9, np.inf, np.nan]).astype(np.float32)
+    found, expected = jax.jit(exp_of_non_positive)(values), np.exp(values.astype(float))
+    # Rounding the argument alone moves the result by this much.
+    assert (abs(found[:-4] / expected[:-4] - 1) < 1.2e-7 * (1 - values[:-4])).all()
+    np.testing.assert_array_equal([found[0], *found[-4:]], [1, 0, 0, 0, np.nan])
 
 
 def test_an_option_that_xla_has_dropped_is_left_out(monkeypatch):

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from lcmdp_jax._xla.compiler import store
+from lcmdp_jax._xla.exponential import exp_of_non_positive
 
 
 def indicator(index: Array, shape: tuple[int, ...]) -> Array:
@@ -66,8 +67,7 @@ def softmax_policy(scores: Array, temperature: ArrayLike) -> tuple[Array, Array]
     """Return the softmax of `scores / temperature` over the last axis, and its entropy."""
     scores = store(scores)  # two copies could round differently, and a low temperature would magnify the gap
     logits = (scores - lax.stop_gradient(scores.max(-1, keepdims=True))) * jnp.reciprocal(temperature)
-    # The clip changes no weight. It makes this kernel too long for LLVM to unroll a tile's runs instead of vectorising.
-    weights = jnp.exp(clip(logits, -1e4, 0))
+    weights = exp_of_non_positive(logits)
     total = weights.sum(-1)
     share = lax.reciprocal(total)
     return weights * share[..., None], jnp.log(total) - (weights * logits).sum(-1) * share
