@@ -163,9 +163,10 @@ def _check_simulator(learner: Algorithm, problem: Problem, runs: list[list[_Step
     for seed, run in enumerate(fresh):
         if not _same(run.learner, runs[seed][0].state, _TOLERANCE):
             raise AssertionError("init gives another state in a simulation than in the manual loop")
+    stretches = [runs[seed][start : start + _STRETCH] for seed, start in zip(seeds, starts, strict=True)]
     cases = [
-        (_words(seed), fresh[seed]._replace(learner=runs[seed][start].state, episode=start))
-        for seed, start in zip(seeds, starts, strict=True)
+        (_words(seed), fresh[seed]._replace(learner=steps[0].state, episode=start))
+        for seed, start, steps in zip(seeds, starts, stretches, strict=True)
     ]
 
     def stretch(setup: loop.Setup, key: Array, run: loop.Run) -> dict[str, Array]:
@@ -177,18 +178,15 @@ def _check_simulator(learner: Algorithm, problem: Problem, runs: list[list[_Step
         ("in a batch", compiler.jit(over_tile(stretch, (None, 0, 0)))(setup, *stack(cases))),
     ):
         for name in filter(lambda name: kept_as(name) == "latest", records):
-            expected = [
-                [step.metrics[name] for step in runs[seed][start : start + _STRETCH]]
-                for seed, start in zip(seeds, starts, strict=True)
-            ]
-            wrong = [
-                lane
-                for lane, row in enumerate(np.asarray(records[name]))
-                if not _same(row, np.stack(expected[lane]), _TOLERANCE)
-            ]
-            if len(wrong) > _MOST_DIFFERENT:
-                raise AssertionError(
-                    f"{name} differs {way} from the manual loop, from {len(wrong)} of {_WIDTH} states: after episode "
-                    f"{starts[wrong[0]]} it is {records[name][wrong[0]]}, against {np.stack(expected[wrong[0]])}. "
-                    "Draw random numbers only from self.key, and keep what changes in the state"
-                )
+            expected = [[step.metrics[name] for step in steps] for steps in stretches]
+            _compare(f"{name} differs {way}", np.asarray(records[name]), np.array(expected), starts)
+
+
+def _compare(what: str, found: np.ndarray, expected: np.ndarray, starts: np.ndarray) -> None:
+    wrong = [lane for lane in range(_WIDTH) if not _same(found[lane], expected[lane], _TOLERANCE)]
+    if len(wrong) > _MOST_DIFFERENT:
+        raise AssertionError(
+            f"{what} from the manual loop, from {len(wrong)} of {_WIDTH} states: after episode {starts[wrong[0]]} "
+            f"it is {found[wrong[0]]}, against {expected[wrong[0]]}. "
+            "Draw random numbers only from self.key, and keep what changes in the state"
+        )

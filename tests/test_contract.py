@@ -190,6 +190,18 @@ def test_a_policy_that_is_no_distribution_fails_its_run_alone():
     assert jnp.isnan(jax.jit(lc.evaluate)(coin_problem(), 1.2 * leaning(0.5)).cost)
 
 
+def test_rounding_in_a_long_row_is_not_taken_for_a_bad_policy():
+    reward = np.linspace(0, 1, 30_000)[None]
+    cmdp = lc.tabular_cmdp(transitions=np.ones((1, 30_000, 1)), reward=reward, cost=0 * reward, budget=1, horizon=1)
+    assert lc.evaluate(cmdp, cmdp.task.uniform_policy()).reward == pytest.approx(0.5, abs=1e-3)
+
+
+def test_a_single_step_from_a_fixed_start_gives_a_whole_policy():
+    arrays = reference.table(horizon=1)
+    history = lc.simulate(lc.Ghosh2024(kappa=1e-4), lc.tabular_cmdp(**arrays | {"threshold": 0}), lc.run_key(0), 1)
+    assert history.reward[0] == pytest.approx(arrays["reward"][0, 0].max())
+
+
 def test_typed_keys_in_a_state_are_saved_and_resumed(tmp_path):
     class Splitting(Coin):
         salt: jax.Array = None

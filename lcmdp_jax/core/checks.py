@@ -79,8 +79,9 @@ def is_distribution(name: str, array: np.ndarray) -> None:
 
 def rows_are_distributions(probabilities: Any) -> jax.Array:
     """The same check for traced code, which cannot raise. It says for each row whether it passes."""
-    totals = jax.numpy.where(probabilities >= -RANGE_TOLERANCE, probabilities, np.nan).sum(-1)
-    return abs(totals - 1) <= ROW_SUM_TOLERANCE
+    totals = jax.numpy.where(probabilities >= -RANGE_TOLERANCE, probabilities, np.nan).sum(-1, float)
+    rounding = probabilities.shape[-1] * jax.numpy.finfo(totals.dtype).eps  # of the sum itself
+    return abs(totals - 1) <= ROW_SUM_TOLERANCE + rounding
 
 
 def sums_to_one(name: str, totals: Any) -> None:

@@ -77,8 +77,9 @@ def backward(
         values, middle = _steps(backup, values, range(1, horizon - 1), horizon, reverse=True)
         outputs = [*middle, _lift(output)]
     values, output = backup(Step(0, horizon, start), values)
-    if outputs:
-        output = jax.tree.map(lambda first, last: jnp.broadcast_to(first, last.shape[1:]), output, outputs[-1])
+    if outputs or start is not None:
+        whole = outputs[-1] if outputs else jax.eval_shape(lambda: _lift(backup(Step(0, horizon), terminal)[1]))
+        output = jax.tree.map(lambda first, last: jnp.broadcast_to(first, last.shape[1:]), output, whole)
     return values, _join([_lift(output), *outputs])
 
 
