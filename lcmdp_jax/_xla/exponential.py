@@ -1,4 +1,4 @@
-"""The exponential of a number that is not positive, in about half the instructions of XLA's general one."""
+"""The exponential of a number that is not positive, which needs less care than XLA's general one takes."""
 
 import math
 

@@ -32,9 +32,13 @@ def threefry(key: Array | Sequence[Array], high: Array, low: Array) -> tuple[Arr
     return high, low
 
 
+def typed_key(words: Array) -> Array:
+    return jax.random.wrap_key_data(words, impl=IMPLEMENTATION)
+
+
 def key_from(words: Sequence[Array]) -> Array:
     """Return the typed keys that have these two words."""
-    return jax.random.wrap_key_data(jnp.stack([*map(store, words)], -1), impl=IMPLEMENTATION)
+    return typed_key(jnp.stack([*map(store, words)], -1))
 
 
 def fold_in(key: Array, data: Array) -> Array:

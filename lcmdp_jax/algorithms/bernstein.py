@@ -5,9 +5,8 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array
 
-from lcmdp_jax.algorithms.decisions import certified_or_safe
 from lcmdp_jax.algorithms.scales import Scales, prior_pull
-from lcmdp_jax.algorithms.softmax import LearnerState, SoftmaxLearner, Values
+from lcmdp_jax.algorithms.softmax import LearnerState, SoftmaxLearner, Values, if_certified
 from lcmdp_jax.core.numerics import root, softmax_policy
 from lcmdp_jax.core.products import mean_under, weighted_sum
 from lcmdp_jax.core.settings import Setting, setting
@@ -73,8 +72,7 @@ class BernsteinOPSE(SoftmaxLearner):
     def attempt(self, task: AnyTask, state: LearnerState) -> tuple[Decision, LearnerState, Array]:
         """Search for the least multiplier whose pessimistic utility meets the limit. If none does, stay safe."""
         found, state, done = self.try_multiplier(task, state)
-        certified = (found.safety >= task.constraint.target(task.slack)).all()
-        return certified_or_safe(task, certified, found.policy, found.multiplier, found.safety), state, done
+        return if_certified(task, found), state, done
 
     def after_episodes(self, played: Array) -> Self:
         # With a fixed optimism, an action that was unlucky at first might never be tried again.

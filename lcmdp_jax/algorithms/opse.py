@@ -15,9 +15,8 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array
 
-from lcmdp_jax.algorithms.decisions import certified_or_safe
 from lcmdp_jax.algorithms.scales import Scales, in_proportion, prior_pull
-from lcmdp_jax.algorithms.softmax import LearnerState, SoftmaxLearner, Values
+from lcmdp_jax.algorithms.softmax import LearnerState, SoftmaxLearner, Values, if_certified
 from lcmdp_jax.core.numerics import clip, softmax_policy
 from lcmdp_jax.core.products import mean_under, weighted_sum
 from lcmdp_jax.core.settings import Setting, flag, setting
@@ -74,8 +73,7 @@ class OPSE(SoftmaxLearner):
     def attempt(self, task: AnyTask, state: LearnerState) -> tuple[Decision, LearnerState, Array]:
         """Search for the least multiplier whose pessimistic utility meets the limit. If none does, stay safe."""
         found, state, done = self.try_multiplier(task, state)
-        certified = (found.safety >= task.constraint.target(task.slack)).all()
-        return certified_or_safe(task, certified, found.policy, found.multiplier, found.safety), state, done
+        return if_certified(task, found), state, done
 
     def resolve(self, task: AnyTask) -> Self:
         scales = Scales.from_task(task, hidden=self.learn_payoffs)

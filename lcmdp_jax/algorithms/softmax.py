@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import Float
 
 from lcmdp_jax.algorithms import needs
+from lcmdp_jax.algorithms.decisions import certified_or_safe
 from lcmdp_jax.contract.algorithm import Algorithm
 from lcmdp_jax.core.horizon import Step
 from lcmdp_jax.core.numerics import pick
@@ -21,7 +22,7 @@ from lcmdp_jax.planning.search import Goal, Search, Trial, WarmStart
 from lcmdp_jax.problems.constraint import Constraint
 from lcmdp_jax.problems.function_task import FunctionTask
 from lcmdp_jax.problems.protocols import AnyTask
-from lcmdp_jax.problems.records import Policy, Trajectory
+from lcmdp_jax.problems.records import Decision, Policy, Trajectory
 
 
 class Values(NamedTuple):
@@ -139,6 +140,12 @@ class SoftmaxLearner(Algorithm[AnyTask, LearnerState]):
 
     def _search(self, task: AnyTask) -> Search:
         return self.search or (DualSteps() if task.constraint.count > 1 else WarmStart())
+
+
+def if_certified(task: AnyTask, found: BackwardPass) -> Decision:
+    """Play a pass's policy if its safety meets every limit, and otherwise the safe one."""
+    certified = (found.safety >= task.constraint.target(task.slack)).all()
+    return certified_or_safe(task, certified, found.policy, found.multiplier, found.safety)
 
 
 def _grain(constraint: Constraint) -> Array:

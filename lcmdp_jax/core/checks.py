@@ -127,14 +127,14 @@ def in_range(
     return array if array.ndim else float(array)
 
 
-def setting(name: str, value: Any, positive: bool = False, below: float = math.inf) -> Any:
+def setting(name: str, value: Any, positive: bool = False) -> Any:
     """Check non-negative numbers."""
-    return in_range(name, value, above=0 if positive else -math.inf, at_least=0, below=below)
+    return in_range(name, value, above=0 if positive else -math.inf, at_least=0)
 
 
-def number(name: str, value: Any, positive: bool = False, below: float = math.inf) -> Any:
+def number(name: str, value: Any, positive: bool = False) -> Any:
     """Check a `setting` that is one number."""
-    checked = setting(name, value, positive, below)
+    checked = setting(name, value, positive)
     if np.ndim(checked):
         raise ValueError(f"{name} has shape {np.shape(checked)}; give one number")
     return checked

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lcmdp_jax._xla.compiler import store
-from lcmdp_jax._xla.threefry import IMPLEMENTATION, threefry
+from lcmdp_jax._xla.threefry import IMPLEMENTATION, threefry, typed_key
 from lcmdp_jax.core.numerics import pick
 
 _RUN_STREAM = 2**31 - 1  # far from the indices that `jax.random.split` uses when it draws an instance
@@ -34,10 +34,6 @@ def run_key(seed: int | Array, problem: int | Array = 0) -> Array:
 def episode_key(key: Array, episode: Array, stream: int | Array) -> Array:
     """Return a typed key for one episode. The offset keeps clear of the counters that `uniforms` uses."""
     return typed_key(jnp.stack(threefry(key, episode.astype(jnp.uint32), jnp.uint32(2**31) + stream)))
-
-
-def typed_key(words: Array) -> Array:
-    return jax.random.wrap_key_data(words, impl=IMPLEMENTATION)
 
 
 def learner_key(key: Array) -> Array:

@@ -16,7 +16,7 @@ PROBLEM_FACTS = ("threshold", "budget", "slack", "infeasible")
 
 
 class Episode(NamedTuple):
-    """What a metric may read. The learner's claims have the shape of the limit."""
+    """What a metric may read."""
 
     decision: Decision
     value: Value

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lcmdp_jax._xla.threefry import typed_key
 from lcmdp_jax.contract import methods
 from lcmdp_jax.contract.algorithm import Algorithm
 from lcmdp_jax.contract.preparation import resolved, with_key
 from lcmdp_jax.core.numerics import Compensated
 from lcmdp_jax.core.pytree import in_working_precision, select
-from lcmdp_jax.core.random import learner_key, typed_key
+from lcmdp_jax.core.random import learner_key
 from lcmdp_jax.planning.exact import solve
 from lcmdp_jax.problems.cmdp import CMDP
 from lcmdp_jax.problems.functional import FunctionCMDP
