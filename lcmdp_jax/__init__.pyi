@@ -30,6 +30,7 @@ from .core.random import learner_key as learner_key
 from .core.random import run_key as run_key
 from .core.settings import setting as setting
 from .envs.toy_text import from_gymnasium as from_gymnasium
+from .files.models import from_table as from_table
 from .files.policies import load_policy as load_policy
 from .files.policies import save_policy as save_policy
 from .files.problems import load_problem as load_problem
@@ -42,6 +43,7 @@ from .planning.exact import Solution as Solution
 from .planning.exact import evaluate as evaluate
 from .planning.exact import occupancy as occupancy
 from .planning.exact import solve as solve
+from .planning.exact import value_function as value_function
 from .planning.search import Bisection as Bisection
 from .planning.search import Goal as Goal
 from .planning.search import ParallelBisection as ParallelBisection
@@ -58,6 +60,9 @@ from .problems.records import Mixture as Mixture
 from .problems.records import Trajectory as Trajectory
 from .problems.records import Value as Value
 from .problems.task import Task as Task
+from .reports.answers import budget_curve as budget_curve
+from .reports.answers import export_table as export_table
+from .reports.answers import policy_table as policy_table
 from .reports.audit import audit as audit
 from .reports.statistics import summary as summary
 from .simulation.history import History as History

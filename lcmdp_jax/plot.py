@@ -6,6 +6,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -22,7 +23,7 @@ from lcmdp_jax.reports.statistics import (
     with_episodes,
 )
 
-__all__ = ["curves", "heatmap", "overview", "paper_figure", "policy", "tradeoff"]
+__all__ = ["budget_curve", "curves", "heatmap", "overview", "paper_figure", "policy", "tradeoff"]
 
 # Okabe and Ito's colours, with dashes, so that curves stay apart for colour-blind readers and in print.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -102,6 +103,22 @@ def policy(data: Any, ax: Axes | None = None) -> Axes:
     return ax
 
 
+def budget_curve(curve: pd.DataFrame) -> Figure:
+    """Draw what `lc.budget_curve` returns: the best reward against the budget, and beneath it the price."""
+    if not isinstance(curve, pd.DataFrame) or list(curve.columns[1:3]) != ["reward", "price"]:
+        raise ValueError("the curve must be what budget_curve returned")
+    limit, figure = curve.columns[0], plt.figure(figsize=(5.5, 4.8), layout="constrained")
+    curve, (above, below) = curve.sort_values(limit), figure.subplots(2, sharex=True, height_ratios=(3, 2))
+    above.plot(curve[limit], curve.reward, ".-", color=_COLOURS[0])
+    below.plot(curve[limit], curve.price, ".-", color=_COLOURS[1], drawstyle="steps-mid")
+    above.set(ylabel="Best reward")
+    below.set(xlabel=limit.capitalize(), ylabel=f"Price (reward per\nunit of {limit})", ylim=(0, None))
+    for ax in (above, below):
+        _tidy(ax, [ax.xaxis, ax.yaxis])
+    figure.align_ylabels()
+    return figure
+
+
 def overview(data: xr.Dataset) -> Figure:
     """Draw regret, its positive parts, violation and safe-policy deployments side by side."""
     return _panels({"": data}, ("regret", "strong_regret"), {})
@@ -147,12 +164,16 @@ def _draw_curves(ax: Axes, values: xr.DataArray, log: bool, order: list[str] | N
         ax.fill_between(mean.episode, low, mean + half_width, color=colour, alpha=0.16, linewidth=0)
     ax.set(xlabel="Episode", xscale="log" if log else "linear")
     ax.margins(x=0)
-    for axis in [ax.yaxis] if log else [ax.xaxis, ax.yaxis]:
+    _tidy(ax, [ax.yaxis] if log else [ax.xaxis, ax.yaxis])
+    return handles
+
+
+def _tidy(ax: Axes, linear: list[Any]) -> None:
+    for axis in linear:
         axis.set_major_locator(MaxNLocator(4 if axis is ax.xaxis else 5, steps=[1, 2, 2.5, 5, 10]))
         axis.set_major_formatter(StrMethodFormatter("{x:,.8g}"))
     ax.grid(alpha=0.25, linewidth=0.6)
     ax.spines[["top", "right"]].set_visible(False)
-    return handles
 
 
 def _groups(values: xr.DataArray) -> Iterator[tuple[str, xr.DataArray]]:

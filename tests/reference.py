@@ -217,3 +217,66 @@ def taught(algorithm, task, episodes):
 
 def sweep(*arguments, **options):
     return lc.sweep(*arguments, progress=False, **options)
+
+
+def model(seed, scale=1.0, limits=1, options=(), states=5, actions=3, horizon=6):
+    """Return the arguments of `tabular_cmdp` for a model in its own units, with the options named.
+
+    Its budgets are a little over what a random policy spends, so that they can be met and usually bind.
+    """
+    rng = np.random.default_rng(seed)
+    pair = (horizon, states, actions) if "steps" in options else (states, actions)
+    moves = (
+        rng.random((*pair, states)) * (rng.random((*pair, states)) < 0.4)
+        + np.eye(states)[rng.integers(states, size=pair)]
+    )
+    axes, price = (limits,) * (limits > 1), 10.0 ** rng.integers(-4, 5)
+    own = {"transitions": moves / moves.sum(-1, keepdims=True), "reward": scale * rng.normal(size=pair)}
+    optional = {
+        "available": (rng.random(pair) < 0.6) | np.eye(actions, dtype=bool)[rng.integers(actions, size=pair[:-1])],
+        "discount": rng.uniform(0.5, 1),
+        "terminal_reward": 3 * scale * rng.normal(size=states),
+        "terminal_cost": price * rng.random((*axes, states)),
+        "transition_reward": scale * rng.normal(size=moves.shape),
+        "transition_cost": price * rng.random((*axes, *moves.shape)),
+        "initial_state": rng.dirichlet(np.ones(states)),
+    }
+    own |= {name: x for name, x in optional.items() if name in options and (limits or "cost" not in name)}
+    own["horizon"] = horizon
+    if limits:
+        own["cost"] = price * (rng.random((*axes, *pair)) - 0.6 * ("refunds" in options))
+        chances = rng.random((horizon, states, actions)) ** 4 * own.get("available", 1)
+        own["budget"] = (totals(own, chances / chances.sum(-1, keepdims=True))[1:] + 0.05 * price).reshape(axes)
+    return own
+
+
+def written_out(own):
+    """Return a model's transitions `[H, S, A, S]`, start, and payoffs `[1 + M, H, S, A]` with all options folded in."""
+    horizon, (states, actions) = own["horizon"], own["reward"].shape[-2:]
+    moves, shape = np.broadcast_to(own["transitions"], (horizon, states, actions, states)), (horizon, states, actions)
+    discount, payoffs = own.get("discount", 1.0), []
+    count = len(own["cost"].reshape(-1, *own["reward"].shape)) if "cost" in own else 0
+    for name, index in [("reward", 0), *(("cost", m) for m in range(count))]:
+        table = np.broadcast_to(own[name].reshape(-1, *own["reward"].shape)[index], shape).copy()
+        if f"transition_{name}" in own:
+            table += (moves * own[f"transition_{name}"].reshape(-1, *own["transitions"].shape)[index]).sum(-1)
+        if f"terminal_{name}" in own:
+            table[-1] += discount * moves[-1] @ own[f"terminal_{name}"].reshape(-1, states)[index]
+        payoffs.append(table * discount ** np.arange(horizon)[:, None, None])
+    return moves, own.get("initial_state", np.eye(states)[0]), np.array(payoffs)
+
+
+def totals(own, policy):
+    """Return a policy's reward and costs in a `model`."""
+    moves, start, payoffs = written_out(own)
+    return np.array([value(moves, payoff, policy, start) for payoff in payoffs])
+
+
+def best_reward(own):
+    """Solve a `model` with HiGHS, in units of its greatest payoffs. An unavailable action is a cost that must be 0."""
+    moves, start, payoffs = written_out(own)
+    sizes = abs(payoffs).max((1, 2, 3))
+    reward, *costs = payoffs / sizes[:, None, None, None]
+    barred = np.broadcast_to(1.0 - own.get("available", 1), reward.shape)
+    limits = np.append(np.ravel(own.get("budget", [])) / sizes[1:], 0)
+    return sizes[0] * optimum(moves, reward, -np.array([*costs, barred]), -limits, start)

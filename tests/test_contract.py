@@ -328,7 +328,7 @@ def test_replace_keeps_a_problem_and_its_task_consistent():
     for change, message in (
         (lambda: cmdp.replace(slack=2), "slack cannot be replaced"),
         (lambda: cmdp.replace(threshold=1), "threshold cannot be replaced"),
-        (lambda: cmdp.replace(reward=[[0, 2]]), "rescale reward"),
+        (lambda: cmdp.replace(reward=[[0, np.inf]]), "must be a finite number"),
         (lambda: cmdp.task.replace(cost=[[0, 8]]), "pass slack= too"),
         (lambda: cmdp.task.replace(budget=0.25), "slack is -0.25"),
     ):

@@ -35,7 +35,7 @@ def test_a_plain_savez_loads_and_its_mistakes_are_named(tmp_path):
         (lambda: np.savez(path, *arrays.values()), "its arrays have no names"),
         (lambda: np.savez(path, transitions=arrays["transitions"]), "no array named 'reward'"),
         (lambda: np.savez(path, **arrays, safe_policy=None), "holds a Python object"),
-        (lambda: np.savez(path, **arrays, format_version=2), "upgrade lcmdp_jax"),
+        (lambda: np.savez(path, **arrays, format_version=3), "upgrade lcmdp_jax"),
         (lambda: path.write_text("reward,utility"), "not a whole .npz file"),
     ):
         write()

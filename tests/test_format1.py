@@ -42,7 +42,8 @@ def functions():
 
 
 @pytest.mark.parametrize(
-    ("name", "algorithm", "build"), [("table", lc.BernsteinOPSE(), table), ("linear", lc.OPSE(c_prior=0), linear)]
+    ("name", "algorithm", "build"),
+    [("table", lc.BernsteinOPSE(pool_steps=False), table), ("linear", lc.OPSE(c_prior=0), linear)],
 )
 def test_a_study_is_extended_and_keeps_its_records(name, algorithm, build, tmp_path):
     folder = shutil.copytree(FILES / name, tmp_path / name)
@@ -58,11 +59,17 @@ def test_a_study_is_extended_and_keeps_its_records(name, algorithm, build, tmp_p
     assert lc.load_results(folder).equals(longer)
 
 
-def test_a_study_is_not_continued_under_a_default_that_has_changed(tmp_path):
-    folder = shutil.copytree(FILES / "linear", tmp_path / "linear")
-    with pytest.raises(ValueError, match="c_prior is 0"):
-        sweep(lc.OPSE(), linear(), seeds=2, episodes=80, out=folder)
-    assert lc.load_results(folder).identical(lc.load_results(FILES / "linear"))
+@pytest.mark.parametrize(
+    ("name", "algorithm", "build", "setting"),
+    [("table", lc.BernsteinOPSE(), table, {"pool_steps": False}), ("linear", lc.OPSE(), linear, {"c_prior": 0.0})],
+)
+def test_a_study_is_not_continued_under_a_default_that_has_changed(name, algorithm, build, setting, tmp_path):
+    folder = shutil.copytree(FILES / name, tmp_path / name)
+    with pytest.raises(ValueError, match="pass {}={} to".format(*next(iter(setting.items())))):
+        sweep(algorithm, build(), seeds=2, episodes=80, out=folder)
+    with pytest.raises(ValueError, match="none of this one's later options"):
+        sweep(algorithm.replace(**setting), build().replace(discount=0.5), seeds=2, episodes=80, out=folder)
+    assert lc.load_results(folder).identical(lc.load_results(FILES / name))
 
 
 def test_the_state_of_every_kind_of_learner_is_migrated():
@@ -83,6 +90,11 @@ def test_the_state_of_every_kind_of_learner_is_migrated():
 def test_a_problem_whose_costs_were_scaled_opens_in_their_units():
     cmdp = lc.load_problem(FILES / "problem.npz")  # reaching the goal pays 1 and costs 40, and the budget is 10
     assert (cmdp.cost.max(), cmdp.budget, lc.solve(cmdp).reward) == pytest.approx((40, 10, 0.25))
+
+
+def test_a_problem_whose_rewards_were_scaled_opens_in_their_units():
+    cmdp = lc.load_problem(FILES / "cliff.npz")  # CliffWalking, whose goal is 13 steps away
+    assert (cmdp.reward.min(), lc.solve(cmdp).reward) == pytest.approx((-100, -13), abs=1e-3)
 
 
 def test_weights_give_the_policy_that_was_saved():

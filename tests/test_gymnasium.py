@@ -41,7 +41,7 @@ def test_gymnasium_problems_match_the_real_environments(name, tmp_path):
                 break
             state = arrived
     value = lc.evaluate(cmdp, policy)
-    expected = np.array([cmdp.units.reward_scale * value.reward + horizon * cmdp.units.reward_offset, value.cost])
+    expected = np.array([value.reward, value.cost])
     assert (abs(totals.mean(0) - expected) < 4 * totals.std(0) / np.sqrt(len(totals))).all()
 
 
@@ -55,8 +55,7 @@ def lake(**options):
 
 
 def best_return(env, horizon=8, **options):
-    cmdp = lc.from_gymnasium(env, horizon=horizon, cost=lambda *step: 0, budget=1, **options)
-    return cmdp.units.reward_scale * lc.solve(cmdp).reward + horizon * cmdp.units.reward_offset
+    return lc.solve(lc.from_gymnasium(env, horizon=horizon, **options)).reward
 
 
 def test_a_function_of_the_reward_is_applied():

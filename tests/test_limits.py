@@ -10,7 +10,7 @@ import pytest
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce these limits")
 
 TOO_LARGE = {
-    "state": "lc.sweep(lc.BernsteinOPSE(), table(600, 5000), seeds=1, episodes=1)",
+    "state": "lc.sweep(lc.OPSE(), table(600, 5000), seeds=1, episodes=1)",
     "horizon": "table(2, 10**9)",
     "task": "lc.Task(safe_policy=[[1]], threshold=0, slack=0, horizon=10**9)",
     "environment": "lc.envs.random_tabular(jax.random.key(0), states=10**5)",
@@ -56,7 +56,7 @@ print(json.dumps(outcomes | {"kept": lc.load_results("results.nc").equals(data.i
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("limits")
-    printed = subprocess.check_output([sys.executable, "-c", WORKER, json.dumps(TOO_LARGE)], cwd=folder)
+    printed = subprocess.check_output([sys.executable, "-c", WORKER, json.dumps(TOO_LARGE)], cwd=folder, timeout=200)
     return json.loads(printed) | {"files": sorted(path.name for path in Path(folder).iterdir())}
 
 

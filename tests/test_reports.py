@@ -1,7 +1,6 @@
 """Summaries, plots and the command line."""
 
 import functools
-import sys
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -12,7 +11,6 @@ import xarray as xr
 from scipy import stats
 
 import lcmdp_jax as lc
-from lcmdp_jax.cli import commands
 from lcmdp_jax.reports.statistics import growth_exponent, share_upper_bound
 
 ODD_NAMES = ["=1+1", r"_$\oops$"]
@@ -34,27 +32,11 @@ c_u = 0.0
 """
 
 
-@pytest.fixture(autouse=True)
-def _close_figures():
-    yield
-    plt.close("all")
-
-
 @pytest.fixture
-def lcmdp(monkeypatch, capsys, tmp_path):
-    """Run the command line in a folder that holds a problem, and return its status and all that it printed."""
-    monkeypatch.chdir(tmp_path)
-    for name in ("JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "TF_CPP_MIN_LOG_LEVEL"):
-        monkeypatch.setenv(name, "0")  # so that the command's own values are not left behind
+def lcmdp(lcmdp):
+    """The command line, in a folder that holds a problem."""
     np.savez("problem.npz", **GAMBLE)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["lcmdp", *arguments])
-        with pytest.raises(SystemExit) as ended:
-            commands.main()
-        return ended.value.code or 0, "".join(capsys.readouterr())
-
-    return run
+    return lcmdp
 
 
 @functools.cache

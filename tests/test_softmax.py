@@ -64,7 +64,7 @@ def test_the_bernstein_penalty_solves_its_equation():
     arrays = {"transitions": [[[0.7, 0.3]], [[0, 1]]], "reward": [[0], [0]], "utility": [[1], [0]]}
     task = lc.tabular_cmdp(**arrays, threshold=1, horizon=2).task
     episodes = [([0, int(k < 30), 1], [0, 0]) for k in range(99)]
-    algorithm = lc.BernsteinOPSE(z=3, c=5)
+    algorithm = lc.BernsteinOPSE(z=3, c=5, pool_steps=False)
     found = algorithm.backward_pass(task, reference.taught(algorithm, task, episodes).estimator, 0).utility
     mean = 69 / 100  # the prior counts as one more fall
     penalty = brentq(lambda p: p * p - 9 * mean * (1 - mean) / 100 - 5 / 100 * p * (2 * mean - 1 - p / 2), 0, 1)

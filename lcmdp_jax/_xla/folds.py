@@ -5,7 +5,9 @@ XLA:CPU vectorises these along the last axis, which in a tile holds the runs. It
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,23 +16,31 @@ from lcmdp_jax._xla.switch import on_cpu, plain
 
 UNROLL = 16  # the most slices in one kernel; longer axes take several levels
 
-Piece = Callable[[int, int], Array]
+Piece = Callable[[int, int], Any]  # an array, or a tuple of them
 
 
-def fold(combine: Callable[[Array, Array], Array], size: int, piece: Piece, axis: int) -> Array:
+def fold(combine: Callable[[Any, Any], Any], size: int, piece: Piece, axis: int) -> Any:
     """Reduce an axis of `size` terms to length 1. `piece(start, stop)` gives a range of the terms."""
     count = size if size <= UNROLL else next((n for n in range(UNROLL, UNROLL // 2, -1) if size % n == 0), UNROLL)
     length, rest = divmod(size, count)
     result = functools.reduce(combine, [piece(i * length, (i + 1) * length) for i in range(count)])
     if length > 1:
-        result = fold(combine, length, slicer(store(result), axis), axis)
+        result = fold(combine, length, slicer(jax.tree.map(store, result), axis), axis)
     if rest:
         result = combine(result, fold(combine, rest, slicer(piece(size - rest, size), axis), axis))
     return result
 
 
-def slicer(array: Array, axis: int) -> Piece:
+def slicer(array: Any, axis: int) -> Piece:
+    if isinstance(array, tuple):
+        return lambda *span: tuple(slicer(part, axis)(*span) for part in array)
     return functools.partial(lax.slice_in_dim, array, axis=axis)
+
+
+def reduced(combine: Callable[[Array, Array], Array], array: Array, axis: int) -> Array:
+    """Reduce an axis to length 1."""
+    axis %= array.ndim
+    return fold(combine, array.shape[axis], slicer(array, axis), axis)
 
 
 def contract(left: Array, right: Array, axis: int) -> Array:

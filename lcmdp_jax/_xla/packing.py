@@ -55,7 +55,7 @@ class Changes:
 
 
 def once_each(function: Callable[[Any], Result]) -> Callable[[Any], Result]:
-    """Remember a function of a frozen object for as long as that object lives."""
+    """Remember a function of a frozen object for as long as that object lives. A traced result is not kept."""
     known: weakref.WeakKeyDictionary[Any, Result] = weakref.WeakKeyDictionary()
 
     @functools.wraps(function)
@@ -63,7 +63,9 @@ def once_each(function: Callable[[Any], Result]) -> Callable[[Any], Result]:
         try:
             return known[node]
         except KeyError:
-            return known.setdefault(node, function(node))
+            result = function(node)
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(result))
+        return result if is_traced else known.setdefault(node, result)
 
     return remembering
 

@@ -48,6 +48,7 @@ class BernsteinOPSE(SoftmaxLearner):
     cooling: Setting = setting(200.0, above=0)
 
     promises_safety = True
+    pools_by_default = True
 
     def regress(self, stage: Stage, following: Values) -> Values:
         steps = stage.step.remaining
@@ -66,7 +67,7 @@ class BernsteinOPSE(SoftmaxLearner):
         repaid = self.compensation * (jnp.minimum(multiplier * unit, 1) + 0.2) / (multiplier.size * unit)
         q_safety = stage.safety + next_safety
         q_reward = stage.reward - next_loss + weighted_sum(repaid, penalty)
-        policy, entropy = softmax_policy(q_reward + weighted_sum(multiplier, q_safety), self.kappa)
+        policy, entropy = softmax_policy(q_reward + weighted_sum(multiplier, q_safety), self.kappa, stage.available)
         return policy, Values(mean_under(policy, q_reward) + self.kappa * entropy, mean_under(policy, q_safety))
 
     def attempt(self, task: AnyTask, state: LearnerState) -> tuple[Decision, LearnerState, Array]:

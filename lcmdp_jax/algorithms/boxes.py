@@ -8,7 +8,9 @@ from jax import Array
 from lcmdp_jax.algorithms import needs
 from lcmdp_jax.algorithms.decisions import feasible_or_safe
 from lcmdp_jax.contract.algorithm import Algorithm
+from lcmdp_jax.core.settings import choice
 from lcmdp_jax.estimators import Counts
+from lcmdp_jax.estimators.stage import check_pooling
 from lcmdp_jax.planning.extended import Box, solve_extended
 from lcmdp_jax.problems.protocols import AnyTask
 from lcmdp_jax.problems.records import Decision, Trajectory
@@ -16,13 +18,21 @@ from lcmdp_jax.problems.task import Task
 
 
 class BoxLearner(Algorithm[Task, Counts]):
-    """A subclass says how the counts give a `Box`."""
+    """A subclass says how the counts give a `Box`.
+
+    Attributes:
+        pool_steps: Share the counts of all steps, which needs a stationary task.
+    """
+
+    pool_steps: bool | None = choice()
 
     promises_safety = True
     learn_payoffs = False  # a subclass whose box allows for their error makes this a setting
 
     def init(self, task: Task) -> Counts:
-        return Counts.empty(task, self.learn_payoffs, last_arrival=True)
+        if self.pool_steps:
+            check_pooling(task, self.learn_payoffs)
+        return Counts.empty(task, self.learn_payoffs, last_arrival=True, pool_steps=bool(self.pool_steps))
 
     def plan(self, task: Task, state: Counts) -> tuple[Decision, Counts]:
         return feasible_or_safe(task, *solve_extended(task, self.box(task, state))), state

@@ -11,9 +11,16 @@ from lcmdp_jax.problems.records import Decision, Policy
 
 
 def claiming(task: AnyTask, safety: Array, decision: Decision) -> Decision:
-    """Add the learner's own figure for the policy's total safety, as a utility and as a cost."""
+    """Add the learner's own figure for the policy's total safety, as a utility and as a cost.
+
+    The multiplier becomes a price in the user's reward.
+    """
     utility, cost = task.constraint.totals(safety)
-    return decision._replace(certified_utility=utility, certified_cost=jnp.nan if cost is None else cost)
+    return decision._replace(
+        multiplier=decision.multiplier * task.objective.unit,
+        certified_utility=utility,
+        certified_cost=jnp.nan if cost is None else cost,
+    )
 
 
 def certified_or_safe(task: AnyTask, certified: Array, policy: Policy, multiplier: Array, safety: Array) -> Decision:

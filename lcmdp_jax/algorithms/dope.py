@@ -35,8 +35,9 @@ class DOPE(BoxLearner):
         n = jnp.maximum(visits, 1)
         centre = jnp.where(visits > 0, counts.arrivals / n, 1 / task.states)
         radius = self.c_variance * jnp.sqrt(jnp.maximum(centre * (1 - centre), 0) / n) + self.c_range / n
-        total, safety = radius.sum(-1), task.constraint.safety().reshape(task.reward.shape)
-        return Box(centre, radius, task.reward + by_step(self.c_r) * total, safety - by_step(self.c_u) * total)
+        total, (reward, safety) = radius.sum(-1), task.known_payoffs()
+        safety = safety.reshape(reward.shape)
+        return Box(centre, radius, reward + by_step(self.c_r) * total, safety - by_step(self.c_u) * total)
 
     def resolve(self, task: Task) -> Self:
         scales = Scales.from_task(task)

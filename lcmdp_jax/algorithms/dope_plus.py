@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lcmdp_jax.algorithms.boxes import BoxLearner, by_step
-from lcmdp_jax.algorithms.scales import Scales
+from lcmdp_jax.algorithms.scales import Scales, relative_noise, steps_to_come
 from lcmdp_jax.core.settings import Setting, episode_count, flag, setting
 from lcmdp_jax.estimators import Counts
 from lcmdp_jax.estimators.stage import split_payoffs
@@ -54,20 +54,20 @@ class DOPEPlus(BoxLearner):
         radius = jnp.where(visits[..., None] > 0, self.box_scale * radius, 1)
         epsilon = 2 * jnp.sqrt(task.states * log / n) + 14 * task.states * log / (3 * n)
         penalty = by_step(self.deviation_scale) * 8 * math.sqrt(task.horizon) * epsilon
-        penalty += by_step(self.count_scale) * per_count / n
+        penalty = penalty + by_step(self.count_scale) * per_count / n
         # No error exceeds the utility still to come. Without this cap, a pair seen once would never be tried again.
-        to_come = scales.unit * jnp.arange(task.horizon)[::-1]
+        to_come = scales.unit * steps_to_come(task)
         penalty = jnp.minimum(penalty, by_step(to_come)) + self.constant_scale * constant
         if counts.payoff_sums is None:
-            reward, safety = task.reward, task.constraint.safety()
+            reward, safety = task.known_payoffs()
         else:
-            reward, safety = split_payoffs(task, counts.payoff_sums.value / seen[None])
+            reward, safety = split_payoffs(task, counts.payoff_sums.value / seen[None], None)
         # Even without noise, an observed utility is rounded, by more than a small budget can spare.
         width = self.payoff_scale * jnp.sqrt(log / seen) + jnp.finfo(seen.dtype).eps
         doubt = scales.unit * width if self.learn_payoffs else 0.0
         bonus = self.reward_scale * task.horizon / scales.slack * (penalty + 3 * doubt)
         reward = jnp.minimum(1 + jnp.sqrt(log), reward + bonus)
-        return Box(centre, radius, reward, safety.reshape(visits.shape) - penalty - doubt)
+        return Box(centre, radius, reward, safety.reshape(reward.shape) - penalty - doubt)
 
     def _published_terms(self, task: Task) -> tuple[Array, Array, Array]:
         """Return L, the constant term of U, and the numerator of its term in `1 / n`."""
@@ -97,7 +97,7 @@ class DOPEPlus(BoxLearner):
             constant_scale=allowance / horizon / constant,
             count_scale=on_count / per_count,
             reward_scale=2 * scales.reward * scales.slack / (horizon * scales.unit),
-            payoff_scale=_STANDARD_ERRORS * task.noise / jnp.sqrt(log),
+            payoff_scale=_STANDARD_ERRORS * relative_noise(task) / jnp.sqrt(log),
         )
         # This term repays what the optimistic kernel gains.
         return resolved.with_defaults(deviation_scale=resolved.box_scale * spread / (16 * math.sqrt(horizon)))

@@ -40,7 +40,7 @@ class Ghosh2024(SoftmaxLearner):
         unit = leading(stage.constraint.unit, stage.safety)
         height = stage.predict(fits.safety) + unit * jnp.broadcast_to(bonus, stage.safety.shape)
         q_safety = stage.safety + stage.least_to_come(stage.safety) + clip(height, 0, steps * unit)
-        policy, _ = softmax_policy(q_reward + weighted_sum(multiplier, q_safety), self.kappa)
+        policy, _ = softmax_policy(q_reward + weighted_sum(multiplier, q_safety), self.kappa, stage.available)
         return policy, Values(mean_under(policy, q_reward), mean_under(policy, q_safety))
 
     def attempt(self, task: AnyTask, state: LearnerState) -> tuple[Decision, LearnerState, Array]:

@@ -71,13 +71,15 @@ class NCSLSVI(Algorithm[Task, NCSState]):
             doubt = self.beta2 * jax.tree.map(step.take_step, state.cost_gram).bonus(offsets)
             allowed = inner(step.take_step(state.cost_weights.value)[:, 0], offsets) + doubt <= task.step_limit
             q = stage.reward + stage.predict(stage.fit(following)) + self.beta1 * stage.bonus + gain * doubt
+            near = jnp.square(offsets).sum(-1) * task.dim <= task.ridge * task.step_limit**2
+            if stage.available is not None:
+                allowed, near = allowed & stage.available, near & stage.available
             q = jnp.where(allowed, q, -jnp.inf)
             greedy = indicator(q.argmax(-1), (task.actions,))
-            near = jnp.square(offsets).sum(-1) * task.dim <= task.ridge * task.step_limit**2
             weights = jnp.where(state.ridge.episodes < self.warmup, near, greedy).astype(float)
-            return jnp.minimum(q.max(-1), task.horizon), weights / weights.sum(-1, keepdims=True)
+            return jnp.minimum(q.max(-1), task.depth), weights / weights.sum(-1, keepdims=True)
 
-        value, policy = task.backward_from_start(backup, jnp.zeros(1))
+        value, policy = task.backward_from_start(backup, task.terminal_values()[0])
         return spoiled_unless_finite(Decision(policy), value), state
 
     def update(self, task: Task, state: NCSState, trajectory: Trajectory) -> NCSState:
@@ -85,7 +87,7 @@ class NCSLSVI(Algorithm[Task, NCSState]):
         anchors = task.safe_policy[jnp.arange(task.horizon), states].argmax(-1)
         offsets = task.features[states, trajectory.actions] - task.features[states, anchors]
         gram, gains = jax.vmap(Gram.add)(state.cost_gram, offsets)
-        weights = jax.vmap(refit)(state.cost_weights, gains, offsets, 1 - trajectory.utilities[:, None])
+        weights = jax.vmap(refit)(state.cost_weights, gains, offsets, trajectory.costs[:, None])
         return NCSState(ridge, gram, weights)
 
     def resolve(self, task: Task) -> Self:

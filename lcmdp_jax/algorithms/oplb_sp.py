@@ -8,7 +8,7 @@ from jax import Array
 
 from lcmdp_jax.algorithms import needs
 from lcmdp_jax.algorithms.decisions import feasible_or_safe
-from lcmdp_jax.algorithms.scales import Scales
+from lcmdp_jax.algorithms.scales import Scales, relative_noise
 from lcmdp_jax.contract.algorithm import Algorithm
 from lcmdp_jax.core.products import mean_under
 from lcmdp_jax.core.settings import Setting, episode_count, flag, setting
@@ -51,12 +51,12 @@ class OPLBSP(Algorithm[Task, Estimator[Task]]):
             return task.at_start(mean_under(policy, table))
 
         def furthest(weights: tuple[Array, Array]) -> vertices.Vertex:
-            policy = vertices.greedy(reward, safety, weights)
+            policy = vertices.greedy(reward, safety, weights, stage.available)
             return vertices.Vertex(mean(policy, reward), mean(policy, safety), policy)
 
         edge = vertices.find_edge(furthest, task.constraint.target(task.slack).reshape(()))
         policy = edge.mean(lambda vertex: vertex.plan)
-        confident = mean(task.safe_policy[0], penalty) <= task.slack.reshape(()) / 2
+        confident = task.constraint.kind == "none" or mean(task.safe_policy[0], penalty) <= task.slack.reshape(()) / 2
         return feasible_or_safe(task, policy[None], edge, confident), state
 
     def update(self, task: Task, state: Estimator[Task], trajectory: Trajectory) -> Estimator[Task]:
@@ -66,14 +66,17 @@ class OPLBSP(Algorithm[Task, Estimator[Task]]):
         resolved = self.with_defaults(norm_bound=jnp.sqrt(task.dim / task.ridge))
         if self.c_u is None:
             width = jnp.sqrt(task.dim * jnp.log(4.0 * self.planned_episodes / self.delta))
-            resolved = resolved.with_defaults(c_u=resolved.norm_bound * jnp.sqrt(task.ridge) + task.noise * width)
+            resolved = resolved.with_defaults(
+                c_u=resolved.norm_bound * jnp.sqrt(task.ridge) + relative_noise(task) * width
+            )
         scales = Scales.from_task(task, hidden=True)
         ratio = 1 + 2 * resolved.norm_bound * scales.unit / scales.slack if self.published else 2
         return resolved.with_defaults(c_r=ratio * resolved.c_u)
 
     def check(self, task: AnyTask) -> None:
         bandit = needs.Need(
-            lambda task: task.horizon == 1, f"a bandit, with horizon 1, but the horizon is {task.horizon}; use OPSE"
+            lambda task: task.depth == 1,
+            f"a bandit, with horizon 1 and no terminal payoff, but the horizon is {task.horizon}; use OPSE",
         )
         needs.require(self, task, needs.LISTED_STATES, needs.LIMIT_ON_TOTAL, bandit, needs.ONE_CONSTRAINT)
 

@@ -15,7 +15,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array
 
-from lcmdp_jax.algorithms.scales import Scales, in_proportion, prior_pull
+from lcmdp_jax.algorithms.scales import Scales, in_proportion, prior_pull, relative_noise
 from lcmdp_jax.algorithms.softmax import LearnerState, SoftmaxLearner, Values, if_certified
 from lcmdp_jax.core.numerics import clip, softmax_policy
 from lcmdp_jax.core.products import mean_under, weighted_sum
@@ -66,7 +66,8 @@ class OPSE(SoftmaxLearner):
         q_reward = reward + clip(stage.predict(fits.reward) + c_r * beta, 0, most_reward)
         q_dagger = self.b_dagger * beta + clip(stage.predict(fits.dagger) + c_dagger * beta, 0, steps * self.b_dagger)
         q_safety = safety + least_safety + clip(stage.predict(fits.safety) - penalty, 0, most_above)
-        policy, entropy = softmax_policy(q_dagger + q_reward + weighted_sum(multiplier, q_safety), self.kappa)
+        scores = q_dagger + q_reward + weighted_sum(multiplier, q_safety)
+        policy, entropy = softmax_policy(scores, self.kappa, stage.available)
         v_reward = mean_under(policy, q_reward) + self.kappa * entropy
         return policy, Values(v_reward, mean_under(policy, q_safety), mean_under(policy, q_dagger))
 
@@ -87,7 +88,7 @@ class OPSE(SoftmaxLearner):
             kappa=0.1 * scales.reward_spread,
         )
         if self.learn_payoffs:
-            resolved = resolved.with_defaults(c_payoff=5.5 * task.noise + max(prior_pull(task), 1))
+            resolved = resolved.with_defaults(c_payoff=5.5 * relative_noise(task) + max(prior_pull(task), 1))
         return resolved.with_defaults(lambda_max=scales.lambda_max(task.horizon, resolved.b_dagger))
 
     def assumptions(self) -> Sequence[Callable[[Any], None]]:
@@ -96,5 +97,5 @@ class OPSE(SoftmaxLearner):
     def _bounds_on_payoffs(self, stage: Stage) -> tuple[Array, Array]:
         """Return an optimistic reward and a pessimistic safety, from their estimates."""
         width = self.c_payoff * stage.bonus
-        utility = stage.utility - jnp.broadcast_to(width, stage.safety.shape)
-        return clip(stage.reward + width, 0, 1), stage.constraint.from_utility(clip(utility, 0, 1))
+        share = stage.constraint.as_share(stage.utility) - jnp.broadcast_to(width, stage.safety.shape)
+        return clip(stage.reward + width, 0, 1), stage.constraint.from_share(clip(share, 0, 1))

@@ -8,6 +8,7 @@ from jax import Array
 from jaxtyping import Float
 
 from lcmdp_jax.problems.constraint import Constraint, leading
+from lcmdp_jax.problems.priors import noise_unit
 from lcmdp_jax.problems.protocols import AnyTask
 from lcmdp_jax.problems.task import Task
 
@@ -44,21 +45,33 @@ class Scales(NamedTuple):
         size = jnp.where(constraint.bound == 0, task.horizon * units, abs(constraint.bound))
         slack = (factors * jnp.maximum(task.slack, 1e-3 * size)).min()
         if hidden or not isinstance(task, Task):
-            return cls(one, one, unit * jnp.arange(task.horizon, dtype=float)[::-1], unit, unit, slack)
+            return cls(one, one, unit * steps_to_come(task), unit, unit, slack)
         # With general features the prior can pull an estimate either way, by an amount that grows with its height.
-        safety = constraint.safety()
-        lowest = safety.min((-2, -1)) if task.is_table else constraint.floor[..., None]
-        spreads = safety.max((-2, -1)) - lowest
-        spreads = (leading(factors, spreads) * spreads).reshape(-1, task.horizon).max(0)
-        later = jnp.append(jnp.cumsum(spreads[:0:-1])[::-1], 0)
+        (reward, safety), (last_reward, last_safety) = task.known_payoffs(), task.terminal_values()
+        lows = jnp.append(safety.min((-2, -1)), last_safety.min(-1, keepdims=True), -1)
+        highs = jnp.append(safety.max((-2, -1)), last_safety.max(-1, keepdims=True), -1)
+        spreads = (highs - (lows if task.is_table else constraint.floor[..., None]))[..., : task.depth]
+        spreads = (leading(factors, spreads) * spreads).reshape(-1, task.depth).max(0)
+        later = jnp.append(jnp.cumsum(spreads[:0:-1])[::-1], 0)[: task.horizon]
         # The floor keeps the temperature positive when no action earns more than another.
-        most = jnp.where(task.reward.max() > 0, task.reward.max(), 1e-4)
-        reward_spread = jnp.maximum(jnp.ptp(task.reward, (1, 2)).max(), 1e-4 * most)
+        most = jnp.maximum(reward.max(), last_reward.max())
+        most = jnp.where(most > 0, most, 1e-4)
+        reward_spread = jnp.maximum(jnp.ptp(reward, (1, 2)).max(), jnp.maximum(last_reward.max(), 1e-4 * most))
         return cls(most, reward_spread, later, spreads.max(), unit, slack)
 
     def lambda_max(self, horizon: int, b_dagger: Any = 1.0) -> Array:
         """The bound of the paper's theory, without its entropy term."""
         return 8 * horizon**2 * (b_dagger + 1) / self.slack
+
+
+def steps_to_come(task: AnyTask) -> Float[Array, " H"]:
+    """Count the payoffs after each step."""
+    return task.depth - 1 - jnp.arange(task.horizon, dtype=float)
+
+
+def relative_noise(task: AnyTask) -> Array:
+    """Bound the noise on the observed payoffs, once they have been brought into [0, 1]."""
+    return task.noise / noise_unit(task.objective, task.constraint)
 
 
 def prior_pull(task: AnyTask) -> float:

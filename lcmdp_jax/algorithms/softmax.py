@@ -14,7 +14,7 @@ from lcmdp_jax.contract.algorithm import Algorithm
 from lcmdp_jax.core.horizon import Step
 from lcmdp_jax.core.numerics import pick
 from lcmdp_jax.core.pytree import Frozen
-from lcmdp_jax.core.settings import Setting, episode_count, part, setting
+from lcmdp_jax.core.settings import Setting, choice, episode_count, part, setting
 from lcmdp_jax.estimators import Estimator, Replay, Ridge, Stage, empty_estimator
 from lcmdp_jax.estimators.replay import ReplayStage
 from lcmdp_jax.planning.dual import DualSteps
@@ -50,11 +50,15 @@ class LearnerState(NamedTuple):
 class SoftmaxLearner(Algorithm[AnyTask, LearnerState]):
     """A subclass writes `backup`, the equations of one step, and `attempt`, which says what to play.
 
+    Its settings, and the multiplier of a backward pass, refer to the rewards of `Stage`, which lie in [0, 1].
+
     Attributes:
         kappa: The temperature of the softmax. It costs up to `kappa H ln A` of reward in every episode.
         lambda_max: The greatest multiplier.
         estimator: A function from the task to an empty estimator. By default, the one that suits the task.
         search: `WarmStart()` by default, or `DualSteps()` with several constraints.
+        pool_steps: Share the data of all steps, which needs a stationary task. By default, only `BernsteinOPSE`
+            does, wherever it can.
         planned_episodes: How many episodes to store, for a problem given by functions.
     """
 
@@ -62,13 +66,16 @@ class SoftmaxLearner(Algorithm[AnyTask, LearnerState]):
     lambda_max: Setting = setting(above=0)
     estimator: Callable[[Any], Estimator[Any]] | None = part("a function of the task", callable, static=True)
     search: Any = part("a search, such as WarmStart()", lambda search: isinstance(search, Search))
+    pool_steps: bool | None = choice()
     planned_episodes: int | None = episode_count(lambda _, task: isinstance(task, FunctionTask), static=True)
 
     learn_payoffs = False  # a subclass whose backup allows for their error makes this a setting
+    pools_by_default = False
 
     def init(self, task: AnyTask) -> LearnerState:
         if self.estimator is None:
-            estimator = empty_estimator(task, self.learn_payoffs, self.planned_episodes)
+            pools = self.pools_by_default and task.stationary if self.pool_steps is None else self.pool_steps
+            estimator = empty_estimator(task, self.learn_payoffs, self.planned_episodes, pools)
         else:
             estimator = self.estimator(task)
         return LearnerState(estimator, self._search(task).init(task.constraint.limit))
@@ -108,7 +115,7 @@ class SoftmaxLearner(Algorithm[AnyTask, LearnerState]):
             weights = fits._replace(dagger=None) if values.dagger is None else fits
             return values, (None, weights) if isinstance(estimator, Replay) else (policy, None)
 
-        terminal = Values(jnp.zeros(1), jnp.zeros((*constraint.shape, 1)), jnp.zeros(1))
+        terminal = Values(*task.terminal_values(), jnp.zeros(1))
         values, (policy, fits) = task.backward_from_start(one_step, terminal)
         if isinstance(estimator, Replay) and isinstance(task, FunctionTask):
             ridge = estimator.ridge._replace(mu=None, episodes=None)
@@ -135,6 +142,8 @@ class SoftmaxLearner(Algorithm[AnyTask, LearnerState]):
         needs.require(self, task, needs.LIMIT_ON_TOTAL)
         if not self.learn_payoffs:
             needs.require(self, task, needs.KNOWN_PAYOFFS)
+        if self.pool_steps and self.estimator is not None:
+            raise ValueError("pool_steps applies to the default estimator; pass it to your own instead")
         if task.constraint.count > 1 and not self._search(task).handles_several_constraints:
             raise ValueError(f"{type(self).__name__} needs search=DualSteps() for several constraints")
 

@@ -15,9 +15,7 @@ from lcmdp_jax.algorithms.catalogue import build_algorithm
 from lcmdp_jax.cli import outputs
 from lcmdp_jax.cli.study import read_study
 from lcmdp_jax.core import checks
-from lcmdp_jax.files.atomic import replacing
 from lcmdp_jax.files.paths import destination
-from lcmdp_jax.files.policies import save_solution
 from lcmdp_jax.reports.statistics import mean_interval, unsafe_runs
 
 _PLOTS = ("overview", "curves", "heatmap", "tradeoff", "policy")
@@ -51,7 +49,7 @@ def reproduce(tasks: list[str] | None, seeds: int, episodes: int, out: Path, ber
         rows[name]["unsafe runs"] = (final.unsafe_episodes > 0).sum("seed")
     figure = lc.plot.paper_figure(results)
     for suffix in ("png", "pdf"):
-        _save_figure(figure, destination(folder / f"figure.{suffix}"))
+        outputs.save_figure(figure, destination(folder / f"figure.{suffix}"))
     print(f"Means of {seeds:,} runs after {episodes:,} episodes, +/- 95% confidence. Regret sums positive parts.")
     print(pd.concat(rows, names=["task"]).to_string())
     for name, data in results.items():
@@ -71,30 +69,6 @@ def run(study: Path, out: Path | None, seeds: int | None, episodes: int | None) 
     print(f"The results are in {arguments['out']}")
 
 
-def solve(problem: Path, out: Path | None) -> None:
-    cmdp = lc.load_problem(problem)
-    best, safe = lc.solve(cmdp), lc.evaluate(cmdp, cmdp.safe_policy)
-    if np.isnan(np.asarray(best.reward)):
-        raise ValueError(f"{problem}: no policy meets its {cmdp.constraint.kind}; loosen it")
-    file = out and outputs.output(out, problem, lambda path: outputs.is_solved_policy(path, best.policy))
-    lines: dict[str, Any] = {"optimal reward": best.reward}
-    scale, offset = cmdp.units
-    if scale != 1 or offset != 0:
-        lines["in original units"] = scale * best.reward + cmdp.horizon * offset
-    lines |= (
-        {"utility": best.utility, "threshold": cmdp.threshold}
-        if best.cost is None
-        else {"cost": best.cost, "budget": best.budget}
-    )
-    lines |= {"multiplier": best.multiplier, "safe policy's reward": safe.reward, "safe policy's slack": cmdp.slack}
-    print(f"{cmdp.states:,} states, {cmdp.actions} actions, horizon {cmdp.horizon}")
-    for name, values in lines.items():
-        print(f"{name:22}", *(f"{value:.6g}" for value in np.ravel(values)))
-    if file:
-        save_solution(best.policy, file)
-        print(f"Wrote the policy to {out}")
-
-
 def plot(results: Path, kind: str, quantity: str, selections: list[str], out: Path | None) -> None:
     draw = getattr(lc.plot, checks.known_name("kind of plot", kind, _PLOTS))
     data, out = lc.load_results(results), out or outputs.beside(results, f"{kind}.png")
@@ -106,7 +80,7 @@ def plot(results: Path, kind: str, quantity: str, selections: list[str], out: Pa
             f"{value:.10g}" if labels.dtype.kind in "iuf" and isinstance(value := _value(text), int | float) else text
         )
         data = data.isel({dim: names.index(checks.known_name(dim, wanted, names))})
-    _save_figure((draw(data, quantity) if kind in ("curves", "heatmap") else draw(data)).figure, file)
+    outputs.save_figure((draw(data, quantity) if kind in ("curves", "heatmap") else draw(data)).figure, file)
     print(f"Wrote {out}")
 
 
@@ -156,14 +130,6 @@ def _print_table(table: pd.DataFrame) -> None:
 def _with_interval(values: xr.DataArray) -> pd.Series:
     mean, half_width = (part.to_series() for part in mean_interval(values))
     return mean.map("{:,.1f}".format) + half_width.map(lambda width: "" if np.isnan(width) else f" +/- {width:,.1f}")
-
-
-def _save_figure(figure: Any, path: Path) -> None:
-    import matplotlib  # `solve` and `run` should not wait for it
-
-    # Journals refuse the Type 3 fonts that Matplotlib embeds by default.
-    with replacing(path) as temporary, matplotlib.rc_context({"pdf.fonttype": 42}):
-        figure.savefig(temporary, format=path.suffix[1:] or "png", dpi=170)
 
 
 def _assignment(text: str) -> tuple[str, str]:

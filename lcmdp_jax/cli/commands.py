@@ -31,14 +31,14 @@ def _expanded(path: Path | None) -> Any:
     return path and located(path)
 
 
-def _actions() -> Any:
+def _actions(module: str = "actions") -> Any:
     # JAX and Matplotlib read these as they load. A second command then compiles nothing.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", platformdirs.user_cache_dir("lcmdp_jax"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # some XLA versions log a false alarm for every cached program
     os.environ["MPLBACKEND"] = "agg"
     gc.set_threshold(200_000)  # tracing makes millions of objects, and frequent collections take a fifth of its time
-    return importlib.import_module("lcmdp_jax.cli.actions")
+    return importlib.import_module(f"lcmdp_jax.cli.{module}")
 
 
 @app.command()
@@ -68,11 +68,30 @@ def run(
 
 @app.command()
 def solve(
-    problem: Annotated[Path, typer.Argument(help="An .npz file of the problem's arrays.")],
-    out: Annotated[Path | None, typer.Option(help="Save the best policy to this .npz file.")] = None,
+    problem: Annotated[Path, typer.Argument(help="A CSV file with a row for each transition, or an .npz file.")],
+    horizon: Annotated[int | None, typer.Option(help="The number of steps of a CSV model.")] = None,
+    budget: Annotated[list[str] | None, typer.Option(help="A number, or NAME=NUMBER for each cost_NAME.")] = None,
+    initial_state: Annotated[str | None, typer.Option(help="Its label. Default: the first row's.")] = None,
+    absorbing: Annotated[list[str] | None, typer.Option(help="A state that has no rows, and is never left.")] = None,
+    discount: Annotated[float | None, typer.Option(help="The weight of each step, relative to the last.")] = None,
+    terminal_reward: Annotated[list[str] | None, typer.Option(help="STATE=NUMBER, earned at the end.")] = None,
+    terminal_cost: Annotated[list[str] | None, typer.Option(help="STATE=NUMBER, spent at the end.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Save the best policy, as .csv or .npz.")] = None,
+    curve: Annotated[Path | None, typer.Option(help="Save reward against budget, as .csv or an image.")] = None,
+    vary: Annotated[str | None, typer.Option(help="Which of several budgets the curve varies.")] = None,
 ) -> None:
     """Find the best safe policy of a problem exactly."""
-    _actions().solve(located(problem), _expanded(out))
+    settings = {
+        "horizon": horizon,
+        "budget": budget,
+        "initial_state": initial_state,
+        "absorbing": absorbing,
+        "discount": discount,
+        "terminal_reward": terminal_reward,
+        "terminal_cost": terminal_cost,
+    }
+    given = {name: value for name, value in settings.items() if value is not None}
+    _actions("solving").solve(located(problem), given, _expanded(out), _expanded(curve), vary)
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """Where a command may write. It replaces only what it could make again."""
 
+import codecs
 import itertools
 import json
 from collections.abc import Callable, Mapping
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from lcmdp_jax.files.arrays import read_arrays
+from lcmdp_jax.files.atomic import replacing
 from lcmdp_jax.files.describe import describe, difference
 from lcmdp_jax.files.paths import destination
 from lcmdp_jax.files.results import open_results
@@ -30,9 +32,18 @@ def beside(results: Path, name: str) -> Path:
     return results / name if results.is_dir() else results.with_name(f"{results.stem}-{name}")
 
 
-def is_export(path: Path) -> bool:
+def is_export(path: Path, first_columns: bytes = b"") -> bool:
     with path.open("rb") as file:
-        return file.readline(2**16).rstrip().endswith(b",format_version")
+        header = file.readline(2**16).removeprefix(codecs.BOM_UTF8).rstrip()
+    return header.startswith(first_columns) and header.endswith(b",format_version")
+
+
+def save_figure(figure: Any, path: Path) -> None:
+    import matplotlib  # `solve` and `run` should not wait for it
+
+    # Journals refuse the Type 3 fonts that Matplotlib embeds by default.
+    with replacing(path) as temporary, matplotlib.rc_context({"pdf.fonttype": 42}):
+        figure.savefig(temporary, format=path.suffix[1:] or "png", dpi=170)
 
 
 def is_picture(path: Path) -> bool:

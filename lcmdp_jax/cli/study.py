@@ -11,9 +11,11 @@ import jax
 from lcmdp_jax import envs
 from lcmdp_jax.algorithms.catalogue import build_algorithm
 from lcmdp_jax.core import checks
+from lcmdp_jax.files.models import from_table
 from lcmdp_jax.files.paths import located
 from lcmdp_jax.files.problems import load_problem
 from lcmdp_jax.files.versions import check_version
+from lcmdp_jax.problems.cmdp import CMDP
 
 FORMAT_VERSION = 1
 _KEYS = ("seeds", "episodes", "problem", "algorithms", "grid", "out", "record", "policies", "format_version")
@@ -57,12 +59,24 @@ def _typed(table: dict[str, Any], key: str, kind: type) -> Any:
     return value
 
 
+def read_problem(path: Path, settings: dict[str, Any]) -> CMDP:
+    """Read a problem's arrays, or its rows with the arguments of `from_table`."""
+    with path.open("rb") as file:
+        holds_arrays = path.suffix.lower() == ".npz" or (file.read(2) == b"PK" and path.suffix.lower() != ".xlsx")
+    if holds_arrays:
+        if settings:
+            raise ValueError(f"{path} holds a whole problem, so it takes no {min(settings)}; that is for a CSV model")
+        return load_problem(path)
+    for name in settings:
+        checks.known_name("setting of a CSV model", name, list(inspect.signature(from_table).parameters)[1:])
+    return from_table(path, **settings)
+
+
 def _problem(table: dict[str, Any], folder: Path) -> Any:
     """Return a problem from a file, an environment's instance, or a function that draws one for each seed."""
     if "file" in table:
-        if others := table.keys() - {"file"}:
-            raise ValueError(f"[problem] has both file and {min(others)}; to vary a problem from a file, use [grid]")
-        return load_problem(folder / located(_typed(table, "file", str)))
+        settings = {key: value for key, value in table.items() if key != "file"}
+        return read_problem(folder / located(_typed(table, "file", str)), settings)
     builders = {name: getattr(envs, name) for name in envs.__all__ if name != "hard"} | envs.hard.FAMILIES
     if "name" not in table:
         raise ValueError('[problem] needs name = "..." for a built-in environment, or file = "..." for your own')

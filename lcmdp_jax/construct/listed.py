@@ -1,20 +1,21 @@
 """The checking constructors of problems whose states are listed."""
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lcmdp_jax.construct.transitions import Rows, as_distributions, is_sparse, kernel_of, mean_payoff, read_rows
 from lcmdp_jax.core import checks
 from lcmdp_jax.core.pytree import is_concrete
 from lcmdp_jax.planning.exact import safest_policy
-from lcmdp_jax.problems import tables
-from lcmdp_jax.problems.cmdp import CMDP, Units
-from lcmdp_jax.problems.constraint import Constraint, Kind
-from lcmdp_jax.problems.kernels import Kernel, LinearKernel, TableKernel
+from lcmdp_jax.problems import policies, tables
+from lcmdp_jax.problems.cmdp import CMDP
+from lcmdp_jax.problems.kernels import Kernel, LinearKernel
 from lcmdp_jax.problems.priors import ridge_for_kernel
+from lcmdp_jax.problems.terms import Terms, read_terms
 
 _SIGN_CHECK_PRODUCTS = 2**31  # the most multiplications spent looking for a negative probability
 _BLOCK_ENTRIES = 2**22
@@ -22,54 +23,79 @@ _BLOCK_ENTRIES = 2**22
 
 def tabular_cmdp(
     *,
-    transitions: Any,
-    reward: Any,
+    transitions: Any = None,
+    transitions_by_action: Any = None,
+    reward: Any = None,
     utility: Any = None,
     threshold: Any = None,
     cost: Any = None,
     budget: Any = None,
     step_limit: Any = None,
+    transition_reward: Any = None,
+    transition_cost: Any = None,
+    terminal_reward: Any = None,
+    terminal_cost: Any = None,
+    discount: Any = None,
+    available: Any = None,
     initial_state: Any = 0,
     safe_policy: Any = None,
     horizon: int | None = None,
     noise: Any = 0.0,
 ) -> CMDP:
-    """Build a problem from a table of transition probabilities.
+    """Build a problem from a table of transition probabilities. Payoffs are any finite numbers, in your own units.
 
-    State the constraint as `utility` with `threshold`, `cost` with `budget`, or `cost` with `step_limit`. An array
-    without its step axis holds at every step. Under `jax.jit` or `jax.vmap`, only shapes are checked.
+    State the constraint as `utility` with `threshold`, `cost` with `budget`, or `cost` with `step_limit`, or leave it
+    out for a plain MDP. An array without its step axis holds at every step. Under `jax.jit` or `jax.vmap`, only shapes
+    are checked.
 
     Args:
-        transitions: `[H, S, A, S]`; the last axis is the distribution of the next state.
-        reward: `[H, S, A]` in [0, 1].
-        utility: `[H, S, A]` in [0, 1], or `[M, H, S, A]` for M constraints.
+        transitions: `[H, S, A, S]`; the last axis is the distribution of the next state. Or a SciPy sparse
+            `[S * A, S]`, a list of A sparse `[S, S]`, or a list of H of either.
+        transitions_by_action: `[H, A, S, S]`, or a sparse `[A * S, S]`, in place of `transitions`.
+        reward: `[H, S, A]`.
+        utility: `[H, S, A]`, or `[M, H, S, A]` for M constraints. Likewise `cost`.
         threshold: The least expected total utility; `[M]` for M constraints.
-        cost: Like `utility`, but with a budget it may have any size.
         budget: The greatest expected total cost; `[M]` for M constraints.
         step_limit: The greatest cost of any single action taken.
+        transition_reward: A reward that depends on the next state, laid out as the transitions are. It adds to any
+            `reward`. Likewise `transition_cost`, which for M constraints is a list of M.
+        terminal_reward: `[S]`, earned in the last state reached. Likewise `terminal_cost`, which may be `[M, S]`.
+        discount: Step h's payoffs are weighed by `discount^h`, and the terminal ones by `discount^H`.
+        available: `[H, S, A]`, True for the actions that can be taken. Entries for the others are ignored.
         initial_state: An index, or a distribution `[S]`.
-        safe_policy: `[H, S, A]`. By default, the safest policy.
+        safe_policy: `[H, S, A]`. By default, the safest policy; in a plain MDP, the uniform one.
         horizon: The number of steps, if no array has a step axis.
-        noise: The standard deviation of Gaussian noise on observed rewards and utilities.
+        noise: The standard deviation of Gaussian noise on observed payoffs.
     """
-    table = checks.real_array("transitions", transitions)
-    if table.ndim not in (3, 4) or table.shape[-1] != table.shape[-3] or table.size == 0:
-        raise ValueError(f"transitions has shape {table.shape}, but needs (H, S, A, S), or (S, A, S) if stationary")
-    kernel = TableKernel(checks.distributions("transitions", table).reshape(-1, *table.shape[-3:]))
-    stated = tables.stated_constraint(utility, cost, threshold, budget, step_limit)
-    return _assemble(kernel, {"transitions": (table, -4)}, reward, stated, initial_state, safe_policy, horizon, noise)
+    given = dict(locals())
+    names = [name for name in ("transitions", "transitions_by_action") if given[name] is not None]
+    if len(names) != 1:
+        raise ValueError("pass either transitions=, as [S, A, S], or transitions_by_action=, as [A, S, S]")
+    by_action = transitions is None
+    rows = read_rows(names[0], given[names[0]], by_action)
+    mask = _mask(given, rows)
+    moves = as_distributions(rows, mask)
+    given |= _with_mean_payoffs(given, lambda: moves, mask, by_action)
+    terms = read_terms(given, rows.shape[-2:], {rows.name: rows.steps})
+    return _assemble(kernel_of(moves, terms.horizon), terms)
 
 
 def linear_cmdp(
     *,
     features: Any,
     mu: Any,
-    reward: Any,
+    reward: Any = None,
     utility: Any = None,
     threshold: Any = None,
     cost: Any = None,
     budget: Any = None,
     step_limit: Any = None,
+    transition_reward: Any = None,
+    transition_cost: Any = None,
+    terminal_reward: Any = None,
+    terminal_cost: Any = None,
+    discount: Any = None,
+    available: Any = None,
     initial_state: Any = 0,
     safe_policy: Any = None,
     horizon: int | None = None,
@@ -79,19 +105,26 @@ def linear_cmdp(
 
     `features` is `[S, A, d]` and `mu` is `[H, d, S]`. The other arguments are those of `tabular_cmdp`.
     """
+    given = dict(locals())
     features, mu = checks.real_array("features", features), checks.real_array("mu", mu)
     if features.ndim != 3 or features.size == 0:
         raise ValueError(f"features has shape {features.shape}, but needs (S, A, d)")
     states, actions, dim = features.shape
     if mu.ndim not in (2, 3) or mu.shape[-2:] != (dim, states) or mu.size == 0:
         raise ValueError(f"mu has shape {mu.shape}, but needs (H, {dim}, {states}), or ({dim}, {states}) if stationary")
-    kernel: Kernel = LinearKernel(features, mu.reshape(-1, dim, states))
+    rows = Rows("mu", None, (*mu.shape[:-2], states, actions))
+    if tables.is_one_hot(features):
+        return tabular_cmdp(
+            transitions=mu.reshape(*rows.shape, states),
+            **{name: x for name, x in given.items() if name not in ("features", "mu")},
+        )
+    mask = _mask(given, rows)
+    features = tables.with_stand_ins(features, mask)
+    kernel = LinearKernel(features, mu.reshape(-1, dim, states))
     if is_concrete(kernel):
         _check_product(kernel.features, kernel.mu)
-    if tables.is_one_hot(features):
-        kernel = TableKernel(checks.distributions("mu", mu).reshape(-1, states, actions, states))
-    stated = tables.stated_constraint(utility, cost, threshold, budget, step_limit)
-    return _assemble(kernel, {"mu": (mu, -3)}, reward, stated, initial_state, safe_policy, horizon, noise)
+    given |= _with_mean_payoffs(given, lambda: rows._replace(table=features @ mu[..., None, :, :]), mask)
+    return _assemble(kernel, read_terms(given, (states, actions), {"mu": rows.steps}))
 
 
 def _check_product(features: Any, mu: Any) -> None:
@@ -112,54 +145,86 @@ def _check_product(features: Any, mu: Any) -> None:
                 raise ValueError(f"{name}{place} is {rows.min():.7g}; a probability cannot be negative")
 
 
-def _assemble(
-    kernel: Kernel,
-    source: dict[str, tuple[Any, int]],
-    reward: Any,
-    stated: tuple[Kind, str, Any, Any],
-    initial_state: Any,
-    safe_policy: Any,
-    horizon: int | None,
-    noise: Any,
-) -> CMDP:
-    kind, payoff_name, payoff, limit = stated
-    reward = checks.real_array("reward", reward)
-    safe = None if safe_policy is None else checks.real_array("safe_policy", safe_policy)
-    stepped = {payoff_name: (payoff if payoff.ndim == limit.ndim + 3 else None, -3)}
-    steps = tables.find_horizon(horizon, **source, reward=(reward, -3), **stepped, safe_policy=(safe, -3))
-    dim, states = kernel.mu.shape[1:]
-    shape = (steps, states, dim // states if kernel.features is None else kernel.features.shape[1])
-    tables.refuse_if_too_large(shape, limit.size, sum(part.size for part in jax.tree.leaves(kernel)))
-    cmdp = _complete(
-        kind,
-        tables.constrained_payoff(kind, payoff, shape, limit.shape),
-        limit,
-        kernel=kernel,
-        reward=tables.payoff("reward", reward, shape),
-        initial_state=tables.start(initial_state, shape[1]),
-        safe_policy=None if safe is None else tables.policy("safe_policy", safe, shape),
-        noise=jnp.asarray(checks.number("noise", noise), float),
+def _mask(given: dict[str, Any], rows: Rows) -> Any:
+    """Read `available` ahead of the other terms, since it says which transitions to check."""
+    if given["available"] is None:
+        return None
+    table = tables.shaped("available", given["available"], rows.shape[-2:], (), given["horizon"])
+    if table.ndim == 3:
+        tables.find_horizon(given["horizon"], {rows.name: rows.steps, "available": len(table)})
+    return tables.availability(table)
+
+
+def _with_mean_payoffs(
+    given: dict[str, Any], moves: Callable[[], Rows], mask: Any, by_action: bool = False
+) -> dict[str, Any]:
+    """Return the reward and the cost, with the means of those on transitions added."""
+    if given["reward"] is None and given["transition_reward"] is None:
+        raise ValueError("the problem has no reward; pass reward=, as [S, A], or transition_reward=")
+    if given["transition_cost"] is not None and given["budget"] is None:
+        raise ValueError("transition_cost counts against a budget; pass budget= too")
+    names = [name for name in ("reward", "cost") if given[f"transition_{name}"] is not None]
+    return {name: _whole_payoff(name, given, moves(), mask, by_action) for name in names}
+
+
+def _whole_payoff(name: str, given: dict[str, Any], moves: Rows, mask: Any, by_action: bool) -> Any:
+    argument, pair = f"transition_{name}", moves.shape[-2:]
+    value, axes = given[argument], np.shape(given["budget"]) if name == "cost" else ()
+    if axes and (is_sparse(value) or not hasattr(value, "__len__") or len(value) != axes[0]):
+        raise ValueError(f"budget has {axes[0]} limits, so {argument} must be a list of as many")
+    named = {f"{argument}[{index}]": part for index, part in enumerate(value)} if axes else {argument: value}
+    parts = [read_rows(label, part, by_action, like=moves) for label, part in named.items()]
+    base = (
+        np.zeros((*axes, *pair))
+        if given[name] is None
+        else tables.shaped(name, given[name], pair, axes, given["horizon"])
     )
+    lengths = {part.name: part.steps for part in (moves, *parts)} | {
+        name: base.shape[-3] if base.ndim > len(axes) + 2 else None
+    }
+    if has_steps := any(lengths.values()):
+        tables.find_horizon(
+            given["horizon"], lengths | {"available": len(mask) if mask is not None and len(mask) > 1 else None}
+        )
+    means = [mean_payoff(moves, part, mask).reshape(-1, *pair) for part in parts]
+    library: Any = np if is_concrete(base, means) else jnp
+    total = library.stack(library.broadcast_arrays(*means)) + base.reshape(len(parts), -1, *pair)
+    return total.reshape(*axes, *total.shape[1 if has_steps else 2 :])
+
+
+def _assemble(kernel: Kernel, terms: Terms) -> CMDP:
+    if not is_concrete(kernel):  # it has yet to be computed
+        entries = sum(part.size for part in jax.tree.leaves(kernel))
+        tables.refuse_if_too_large((terms.horizon, *terms.reward.shape[1:]), terms.limit.size, other_entries=entries)
+    kernel = jax.tree.map(jnp.asarray, kernel)
+    cmdp = CMDP.unchecked(kernel=kernel, horizon=terms.horizon, labels=None, **_completed(kernel, terms))
     if is_concrete(cmdp) and np.min(cmdp.slack) < 0:
-        raise InfeasibleError(_why_unsafe(cmdp, safe is not None), cmdp)
+        raise InfeasibleError(why_unsafe(cmdp, terms.safe_policy is not None), cmdp)
     return cmdp
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _complete(kind: Kind, payoff: Any, limit: Any, safe_policy: Any, **fields: Any) -> CMDP:
-    """Derive the fields that the user did not give."""
-    reward = fields["reward"]
-    constraint, one = Constraint.from_payoff(kind, payoff, limit, len(reward)), jnp.ones((), reward.dtype)
-    blank: dict[str, Any] = {"safe_policy": jnp.zeros_like(reward), "slack": jnp.zeros_like(limit)}
-    cmdp = CMDP(
-        constraint=constraint, ridge=ridge_for_kernel(fields["kernel"]), units=Units(one, 0 * one), **blank, **fields
-    )
-    if safe_policy is None:
-        safe_policy = safest_policy(cmdp)
-        if kind == "step_limit":
-            cheapest = jax.nn.one_hot(payoff.argmin(-1), cmdp.actions, dtype=reward.dtype)
-            safe_policy = jnp.where((payoff <= limit).any(-1).all(), cheapest, safe_policy)
-    return cmdp.replace_unchecked(safe_policy=safe_policy).with_limit(limit)
+@jax.jit
+def _completed(kernel: Kernel, terms: Terms) -> dict[str, Any]:
+    """Derive the fields that the user did not give. The kernel is not returned, because that would copy it."""
+    fields = terms.fields() | {"ridge": ridge_for_kernel(kernel), "slack": jnp.zeros_like(terms.limit)}
+    cmdp = CMDP(kernel=kernel, horizon=terms.horizon, stored_safe_policy=terms.safe_policy, **fields)
+    if terms.safe_policy is None:
+        cmdp = cmdp.replace_unchecked(stored_safe_policy=_default_safe_policy(cmdp))
+    return fields | {"stored_safe_policy": cmdp.stored_safe_policy, "slack": cmdp.with_slack().slack}
+
+
+def _default_safe_policy(cmdp: CMDP) -> Any:
+    own = cmdp.constraint
+    if own.kind == "none":
+        return policies.uniform(
+            cmdp.available, (1, *cmdp.shape[1:]) if cmdp.available is None else cmdp.available.shape
+        )
+    safest = safest_policy(cmdp)
+    if own.kind != "step_limit":
+        return safest
+    costs = own.payoff if cmdp.available is None else jnp.where(cmdp.available, own.payoff, jnp.inf)
+    cheapest = costs.argmin(-1).astype(safest.actions.dtype)
+    return policies.Plan(jnp.where((costs <= own.limit).any(-1).all(), cheapest, safest.actions))
 
 
 class InfeasibleError(ValueError):
@@ -170,13 +235,14 @@ class InfeasibleError(ValueError):
         self.cmdp = cmdp
 
 
-def _why_unsafe(cmdp: CMDP, policy_was_given: bool) -> str:
+def why_unsafe(cmdp: CMDP, policy_was_given: bool) -> str:
     kind, limits = cmdp.constraint.kind, cmdp.constraint.limit
-    safest = cmdp.replace_unchecked(safe_policy=safest_policy(cmdp)).with_limit(limits)
+    safest = cmdp.replace_unchecked(stored_safe_policy=safest_policy(cmdp.unlabelled())).with_slack()
     reachable = policy_was_given and np.min(safest.slack) >= 0
     slack = np.asarray((cmdp if reachable else safest).slack)
     worst = np.unravel_index(np.argmin(slack / cmdp.constraint.unit), slack.shape)
-    name = f"{kind}{list(map(int, worst)) or ''}"
+    names = cmdp.labels.constraints if cmdp.labels else ()
+    name = f"{kind}{[names[index] if names else int(index) for index in worst] or ''}"
     limit, gap = float(limits[worst]), -slack[worst]
     reached = {
         "threshold": f"reaches a utility of {limit - gap:.7g}",
@@ -187,8 +253,3 @@ def _why_unsafe(cmdp: CMDP, policy_was_given: bool) -> str:
         return f"safe_policy is not safe: {name} is {limit:.7g}, and it {reached}; fix it, or leave it out"
     fix = "lower" if kind == "threshold" else "raise"
     return f"no policy meets {name} = {limit:.7g}: the safest one {reached}; {fix} the {kind}"
-
-
-def in_units(cmdp: CMDP, units: Units) -> CMDP:
-    """Record how a problem's rewards were brought into [0, 1]."""
-    return cmdp.replace_unchecked(units=Units(*(jnp.asarray(factor, cmdp.reward.dtype) for factor in units)))

@@ -24,7 +24,6 @@ from lcmdp_jax.core.pytree import in_working_precision, is_concrete
 from lcmdp_jax.core.random import learner_key, run_key
 from lcmdp_jax.problems.protocols import AnyTask
 from lcmdp_jax.problems.records import Decision, Trajectory
-from lcmdp_jax.problems.trajectories import checked_trajectory
 
 if TYPE_CHECKING:
     from lcmdp_jax.contract.algorithm import Algorithm
@@ -159,9 +158,9 @@ class _Plan(_Method):
 
 class _Update(_Method):
     def __call__(self, learner: "Algorithm", task: AnyTask, state: Any, trajectory: Trajectory) -> Any:
-        trajectory = checked_trajectory(task, trajectory)
+        trajectory = task.checked_trajectory(trajectory)
         if _running.get() is not None:
-            return self.in_place(learner, task, state, trajectory)
+            return self.in_place(learner, task, state, trajectory.completed(task.constraint))
         return _compiled_update(self, packed(learner), packed(task), state, trajectory).applied_to(state)
 
 
@@ -185,4 +184,5 @@ def _compiled_plan(method: _Method, loops: bool, learner: Packed, task: Packed, 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _compiled_update(method: _Method, learner: Packed, task: Packed, state: Any, trajectory: Trajectory) -> Changes:
-    return Changes.between(state, method.in_place(*_unpacked(learner, task), state, trajectory))
+    own, known = _unpacked(learner, task)
+    return Changes.between(state, method.in_place(own, known, state, trajectory.completed(known.constraint)))

@@ -9,16 +9,28 @@ from typing import Any
 import jax
 import numpy as np
 
-from lcmdp_jax.core import memory
+from lcmdp_jax.core import memory, rounding
 from lcmdp_jax.core.pytree import is_concrete
 
 RANGE_TOLERANCE = 1e-6
 ROW_SUM_TOLERANCE = 2e-5
+_MOST_LISTED = 40
 _CHECKING_BYTES = 24  # for each entry: the float64 copies that checking an array makes
 
 
 def real_array(name: str, value: Any) -> Any:
     """Return finite numbers as a float64 NumPy array. Traced values pass through unread."""
+    return finite(name, numbers_in(name, value))
+
+
+def finite(name: str, array: Any, where: Any = True) -> Any:
+    if is_concrete(array, where):
+        refuse_where(~np.isfinite(array) & where, name, array, "every entry must be a finite number")
+    return array
+
+
+def numbers_in(name: str, value: Any) -> Any:
+    """`real_array`, for a table in which some entries will be ignored, and so need not be finite."""
     if not is_concrete(value):
         return jax.numpy.asarray(value, float)
     entries = len(value) if isinstance(value, range) else getattr(value, "size", 0)
@@ -32,9 +44,7 @@ def real_array(name: str, value: Any) -> Any:
         raise ValueError(f"{name} has rows of different lengths; make it a rectangular array") from error
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{name} must hold real numbers, but holds {type(array.flat[0]).__name__}; convert it first")
-    array = array.astype(np.float64, copy=False)
-    refuse_where(~np.isfinite(array), name, array, "every entry must be a finite number")
-    return array
+    return array.astype(np.float64, copy=False)
 
 
 def refuse_where(wrong: Any, name: str, values: Any, fix: str, verb: str = "is") -> None:
@@ -54,34 +64,41 @@ def within_unit_interval(name: str, array: Any) -> Any:
     return np.clip(array, 0, 1)
 
 
-def non_negative(name: str, array: Any) -> Any:
-    """Check costs, which may have any size, and remove rounding below zero."""
-    if not is_concrete(array):
-        return array
-    refuse_where(array < -RANGE_TOLERANCE * array.max(), name, array, "a cost cannot be negative")
-    return np.maximum(array, 0)
-
-
 def distributions(name: str, array: Any) -> Any:
     """Check that the last axis holds probability distributions, and remove their rounding."""
     if not is_concrete(array):
         return array
-    is_distribution(name, array)
+    non_negative(name, array)
     array = np.maximum(array, 0)
+    sums_to_one(name, np.where(is_rounded_distribution(array), 1, array.sum(-1)))
     return array / array.sum(-1, keepdims=True)
 
 
+def is_rounded_distribution(array: np.ndarray) -> np.ndarray:
+    """Say for each row whether it misses a sum of 1, but by no more than its visible rounding explains."""
+    found = np.array(abs(array.sum(-1) - 1) > ROW_SUM_TOLERANCE)
+    if found.any():
+        rows = array[found]
+        found[found.copy()] = rounding.explains_sums(rows[rows != 0], rows.nonzero()[0], (rows == 0).sum(-1))
+    return found
+
+
 def is_distribution(name: str, array: np.ndarray) -> None:
-    if array.min() < -RANGE_TOLERANCE:
-        refuse_where(array < -RANGE_TOLERANCE, name, array, "a probability cannot be negative")
+    """Check rows that will be used as they are."""
+    non_negative(name, array)
     sums_to_one(name, array.sum(-1))
+
+
+def non_negative(name: str, probabilities: np.ndarray) -> None:
+    if probabilities.min(initial=0) < -RANGE_TOLERANCE:
+        refuse_where(probabilities < -RANGE_TOLERANCE, name, probabilities, "a probability cannot be negative")
 
 
 def rows_are_distributions(probabilities: Any) -> jax.Array:
     """The same check for traced code, which cannot raise. It says for each row whether it passes."""
     totals = jax.numpy.where(probabilities >= -RANGE_TOLERANCE, probabilities, np.nan).sum(-1, float)
-    rounding = probabilities.shape[-1] * jax.numpy.finfo(totals.dtype).eps  # of the sum itself
-    return abs(totals - 1) <= ROW_SUM_TOLERANCE + rounding
+    of_the_sum = probabilities.shape[-1] * jax.numpy.finfo(totals.dtype).eps
+    return abs(totals - 1) <= ROW_SUM_TOLERANCE + of_the_sum
 
 
 def sums_to_one(name: str, totals: Any) -> None:
@@ -148,4 +165,5 @@ def known_name(kind: str, name: Any, valid: Iterable[str]) -> str:
     by_lower_case = {option.lower(): option for option in names}
     nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0.4)
     hint = f"did you mean {by_lower_case[nearest[0]]!r}? " if nearest else ""
-    raise ValueError(f"unknown {kind} {name!r}; {hint}Choose from {', '.join(names) or 'nothing here'}")
+    listed = ", ".join(names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)
+    raise ValueError(f"unknown {kind} {name!r}; {hint}Choose from {listed or 'nothing here'}")

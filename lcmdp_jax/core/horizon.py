@@ -13,13 +13,14 @@ from lcmdp_jax.core.pytree import is_concrete
 
 Carry = TypeVar("Carry")
 _LONGEST_UNROLLED = 4
+LONGEST_WITHOUT_DRIFT = 100  # steps, over which a bias of one rounding in each stays near a millionth
 
 
 class Step(NamedTuple):
     """A step of an episode, and the states at which it is being evaluated."""
 
     number: int | Array  # counted from 0
-    horizon: int
+    horizon: int  # terminal payoffs count as one more step
     only_state: Array | None = None  # None stands for every state
 
     @property
@@ -56,11 +57,11 @@ class Step(NamedTuple):
         return self.take_states(self.take_step(table, -3), -2)
 
 
-def as_step(step: Step | int | Array, horizon: int) -> Step:
-    """Accept a step's number for the step itself."""
+def as_step(step: Step | int | Array, horizon: int, depth: int) -> Step:
+    """Accept a step's number for the step itself. The depth counts terminal payoffs as one more step."""
     if isinstance(step, Step):
         return step
-    return Step(checks.count("step", step, least=0, most=horizon - 1) if is_concrete(step) else step, horizon)
+    return Step(checks.count("step", step, least=0, most=horizon - 1) if is_concrete(step) else step, depth)
 
 
 def backward(

@@ -63,11 +63,15 @@ def root(values: Array) -> Array:
 root.defjvps(lambda tangent, result, values: tangent * jnp.where(values > 0, 0.5 / result, 0))
 
 
-def softmax_policy(scores: Array, temperature: ArrayLike) -> tuple[Array, Array]:
-    """Return the softmax of `scores / temperature` over the last axis, and its entropy."""
+def softmax_policy(scores: Array, temperature: ArrayLike, available: Array | None = None) -> tuple[Array, Array]:
+    """Return the softmax of `scores / temperature` over the available entries of the last axis, and its entropy."""
+    if available is not None:
+        scores = jnp.where(available, scores, scores.min(-1, keepdims=True))
     scores = store(scores)  # two copies could round differently, and a low temperature would magnify the gap
     logits = (scores - lax.stop_gradient(scores.max(-1, keepdims=True))) * jnp.reciprocal(temperature)
     weights = exp_of_non_positive(logits)
+    if available is not None:
+        weights = jnp.where(available, weights, 0)
     total = weights.sum(-1)
     share = lax.reciprocal(total)
     return weights * share[..., None], jnp.log(total) - (weights * logits).sum(-1) * share

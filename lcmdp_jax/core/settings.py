@@ -42,6 +42,11 @@ def flag() -> Any:
     return part("True or False", lambda value: isinstance(value, bool | np.bool_), default=False, static=True)
 
 
+def choice() -> Any:
+    """Declare a `flag` whose default, None, leaves the choice to the learner."""
+    return part("True or False", lambda value: isinstance(value, bool | np.bool_), static=True)
+
+
 def part(expected: str, accepts: Callable[[Any], bool], *, default: Any = None, static: bool = False) -> Any:
     """Declare a field that is no number, such as a search, and so cannot be in a grid."""
 

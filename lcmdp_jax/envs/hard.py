@@ -30,7 +30,7 @@ def _with_pit(risks: Array, paid: Array, horizon: int, share: Array) -> CMDP:
         utility=states == 0,
         threshold=0.0,
     )
-    reckless = cmdp.score(jnp.broadcast_to(actions, cmdp.reward.shape)).value.utility
+    reckless = cmdp.score(jnp.broadcast_to(actions, cmdp.shape)).value.utility
     return cmdp.with_limit(horizon - share * (horizon - reckless))
 
 

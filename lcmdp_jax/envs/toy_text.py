@@ -5,71 +5,84 @@ from typing import Any
 
 import numpy as np
 
-from lcmdp_jax.construct.listed import in_units, tabular_cmdp
+from lcmdp_jax.construct.listed import tabular_cmdp
 from lcmdp_jax.core import checks
 from lcmdp_jax.envs.wrappers import Model, model_of
 from lcmdp_jax.problems import tables
-from lcmdp_jax.problems.cmdp import CMDP, Units
+from lcmdp_jax.problems.cmdp import CMDP
 
 
 def from_gymnasium(
     env: Any,
     *,
     horizon: int,
-    cost: Callable[[int, int, int, float, bool], Any],
-    budget: Any,
+    cost: Callable[[int, int, int, float, bool], Any] | None = None,
+    budget: Any = None,
+    terminal_reward: Any = None,
+    terminal_cost: Any = None,
+    discount: Any = None,
+    available: Any = None,
     safe_policy: Any = None,
     initial_state: Any = None,
 ) -> CMDP:
     """Build a problem from an environment with a table `P[state][action]`, such as FrozenLake, CliffWalking or Taxi.
 
-    One state is added, last: a sink, entered on termination, where nothing more is earned or spent. Rewards outside
-    [0, 1] are shifted and scaled, the sink's too, which leaves the optimal policy as it was. A return in the
-    environment's units is `units.reward_scale * reward + horizon * units.reward_offset`. Costs keep their units.
+    One state is added, last: a sink, entered on termination, where nothing more is earned or spent. Arrays may
+    leave it out. Rewards and costs keep their units, and the other arguments are those of `tabular_cmdp`.
 
     A wrapper that changes rewards by a function is applied, and one with its own `P` is taken at its word. Any other
     that may change an episode is refused. In arrays, states and actions count from 0, whatever their spaces' `start`.
 
     Args:
-        cost: `cost(state, action, next_state, reward, terminated)`: a non-negative number, or one for each constraint.
+        cost: `cost(state, action, next_state, reward, terminated)`: a number, or one for each constraint.
+            Without it, the problem is a plain MDP.
         budget: The greatest expected total cost.
-        safe_policy: By default, the policy of least cost. It may leave out the sink.
         initial_state: A state, or a distribution. By default, the environment's own distribution.
     """
-    if not callable(cost):
+    from scipy.sparse import csr_array
+
+    if not callable(cost) and (cost is not None or budget is not None):
         raise ValueError("cost must be a function (state, action, next_state, reward, terminated) -> number")
-    horizon, limit = checks.count("horizon", horizon), tables.limit("budget", budget)
+    if cost is not None and budget is None:
+        raise ValueError("cost was given without its limit; pass budget= too")
+    horizon, limits = checks.count("horizon", horizon), () if cost is None else tables.limit("budget", budget).shape
     model = model_of(env, horizon)
     sink, actions = len(model.states), len(model.actions)
-    tables.refuse_if_too_large((horizon, sink + 1, actions), limit.size, 4 * actions * (sink + 1) ** 2)
-    moves, rewards = np.zeros((sink + 1, actions, sink + 1)), np.zeros((sink + 1, actions))
-    costs = np.zeros((*limit.shape, sink + 1, actions))
-    moves[sink, :, sink] = 1
+    rewards, costs = np.zeros((sink + 1, actions)), np.zeros((*limits, sink + 1, actions))
+    entries = [(1.0, sink * actions + action, sink) for action in range(actions)]
     for (state, action), outcomes in model.outcomes.items():
         row, column = model.states.index(state), model.actions.index(action)
+        total = sum(chance for chance, *_ in outcomes) or 1  # as the transitions are, if rounding explains it
         for chance, arrived, reward, terminated in outcomes:
             outcome = (state, action, arrived, reward, terminated)
-            spent = np.asarray(checks.setting(f"cost{outcome}", np.asarray(cost(*outcome))))
-            if spent.shape != limit.shape:
-                raise ValueError(f"cost returns shape {spent.shape}, but budget has {limit.shape}; make them agree")
-            moves[row, column, sink if terminated else model.states.index(arrived)] += chance
-            rewards[row, column] += chance * reward
-            costs[..., row, column] += chance * spent
+            spent = checks.real_array(f"cost{outcome}", 0 if cost is None else cost(*outcome))
+            if spent.shape != limits:
+                raise ValueError(f"cost returns shape {spent.shape}, but budget has {limits}; make them agree")
+            entries.append((chance, row * actions + column, sink if terminated else model.states.index(arrived)))
+            rewards[row, column] += chance / total * reward
+            costs[..., row, column] += chance / total * spent
 
-    fits = rewards.min() >= 0 and rewards.max() <= 1
-    units = Units(1.0 if fits else np.ptp(rewards), rewards.min())
-    if np.shape(safe_policy)[-2:] == (sink, actions):
-        safe_policy = np.concatenate([safe_policy, np.asarray(safe_policy)[..., :1, :]], -2)
-    cmdp = tabular_cmdp(
-        transitions=moves,
-        reward=(rewards - units.reward_offset) / units.reward_scale,
-        cost=costs,
-        budget=limit,
+    def with_sink(table: Any) -> Any:
+        is_short = np.shape(table)[-2:] == (sink, actions)
+        return np.concatenate([table, np.asarray(table)[..., :1, :]], -2) if is_short else table
+
+    def ending(payoffs: Any) -> Any:
+        return np.insert(payoffs, sink, 0, -1) if np.shape(payoffs)[-1:] == (sink,) else payoffs
+
+    chances, *places = zip(*entries, strict=True)
+    return tabular_cmdp(
+        transitions=csr_array((chances, places), ((sink + 1) * actions, sink + 1)),
+        reward=rewards,
+        cost=None if cost is None else costs,
+        budget=budget,
+        terminal_reward=ending(terminal_reward),
+        terminal_cost=ending(terminal_cost),
+        discount=discount,
+        available=with_sink(available),
         initial_state=_start(model, initial_state),
-        safe_policy=safe_policy,
+        safe_policy=with_sink(safe_policy),
         horizon=horizon,
     )
-    return in_units(cmdp, units)
 
 
 def _start(model: Model, given: Any) -> Any:

@@ -51,7 +51,7 @@ class Replay(NamedTuple):
         visited = jax.tree.map(lambda leaf: leaf[:-1, None], trajectory.states)
         rows = jax.vmap(task.rows)(jnp.arange(task.horizon, dtype=jnp.int32), visited)
         features = jax.vmap(pick)(rows.features[:, 0], trajectory.actions)
-        ridge = self.ridge.add(features, jnp.full(task.horizon - 1, self.episodes), trajectory)
+        ridge = self.ridge.add(task, features, jnp.full(task.horizon - 1, self.episodes), trajectory)
         slot = indicator(self.episodes, (self.capacity, 1))
         masks = Rows(slot[..., None], slot, slot)
 
@@ -62,6 +62,6 @@ class Replay(NamedTuple):
         return select(self.episodes < self.capacity, grown, self)
 
     def at(self, task: FunctionTask, step: Step | int) -> ReplayStage:
-        step = as_step(step, task.horizon)
+        step = as_step(step, task.horizon, task.depth)
         rows = self.starts if step.is_first else jax.tree.map(lambda table: pick(table, step.number - 1), self.seen)
         return ReplayStage(**self.ridge.stage_fields(task, step, *rows))

@@ -1,6 +1,6 @@
 """What an estimator offers, and what it tells a backup about one step."""
 
-from typing import Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,7 +12,6 @@ from lcmdp_jax.core.pytree import Frozen
 from lcmdp_jax.problems.constraint import Constraint, leading
 from lcmdp_jax.problems.protocols import AnyTask
 from lcmdp_jax.problems.records import Trajectory
-from lcmdp_jax.problems.task import Task
 
 TaskKind = TypeVar("TaskKind", bound=AnyTask, contravariant=True)
 
@@ -21,8 +20,10 @@ class Stage(Frozen):
     """One step, at the states being evaluated. The estimate of `P V` is `predict(fit(V))`.
 
     Attributes:
-        reward: The task's, or its ridge estimate where payoffs are being learned.
-        safety: Likewise, for the constraint. See `Constraint`.
+        reward: The task's, or its ridge estimate where payoffs are being learned. It is brought into [0, 1], as
+            `Objective` describes, and then discounted.
+        safety: Likewise, for the constraint, but in its own units. See `Constraint`.
+        available: Which actions can be taken, or None if all can.
         bonus: The paper's beta, the norm of the features under the inverse Gram matrix.
         leverage: The most weight that one sample, or the prior, can have in an estimate.
     """
@@ -31,12 +32,13 @@ class Stage(Frozen):
     reward: Float[Array, "S A"]
     safety: Float[Array, "*M S A"]
     constraint: Constraint
+    available: Any = None
     bonus: Float[Array, "S A"]
     leverage: Float[Array, "S A"]
 
     @property
     def utility(self) -> Float[Array, "*M S A"]:
-        """The constraint's payoff in [0, 1], as the papers have it. Its total must reach `task.threshold`."""
+        """The constraint's payoff as a utility, in [0, 1] for a cost. Its total must reach `task.threshold`."""
         return self.constraint.as_utility(self.safety)
 
     def least_to_come(self, table: Array) -> Array:
@@ -77,21 +79,31 @@ class Estimator(Protocol[TaskKind]):
         """Return what is known about one step."""
 
 
-def observed_payoffs(trajectory: Trajectory) -> Float[Array, "H 1+M"]:
-    """Return each step's observed reward, followed by its utilities."""
-    if trajectory.rewards is None or trajectory.utilities is None:
-        raise ValueError("this learner estimates rewards and utilities; give the Trajectory rewards= and utilities=")
-    return jnp.vstack([trajectory.rewards, trajectory.utilities], dtype=float).T
+def observed_payoffs(task: AnyTask, trajectory: Trajectory) -> Float[Array, "H 1+M"]:
+    """Return each step's observed reward, followed by its utilities, all brought into [0, 1]."""
+    utilities = jnp.zeros(task.horizon) if task.constraint.kind == "none" else trajectory.utilities
+    if trajectory.rewards is None or utilities is None:
+        raise ValueError("this learner estimates the payoffs; give the Trajectory rewards=, and utilities= or costs=")
+    return jnp.vstack([task.objective.scaled(trajectory.rewards), task.constraint.as_share(utilities)], dtype=float).T
 
 
-def split_payoffs(task: AnyTask, payoffs: Float[Array, "1+M S A"]) -> tuple[Array, Array]:
-    """Return the reward and the safety, given estimates of the `observed_payoffs`."""
-    utility = payoffs[1:].reshape(*task.constraint.shape, *payoffs.shape[1:])
-    return payoffs[0], task.constraint.from_utility(utility)
+def split_payoffs(task: Any, payoffs: Float[Array, "1+M S A"], step: Step | None) -> tuple[Array, Array]:
+    """Return the reward and the safety, given estimates of the `observed_payoffs` at one step, or at all."""
+    shares = payoffs[1:].reshape(*task.constraint.shape, *payoffs.shape[1:])
+    return task.discounted(payoffs[0], step), task.discounted(task.constraint.from_share(shares), step)
 
 
-def known_payoffs(task: Task, step: Step) -> tuple[Array, Array]:
-    """Return the reward and the safety that a task's tables give for a step."""
-    return step.take_step_and_states(task.reward), task.constraint.safety(
-        step.take_step_and_states(task.constraint.payoff)
-    )
+def known_of(task: AnyTask, step: Step) -> dict[str, Any]:
+    """Return the fields of a stage that need no data."""
+    available = None if task.available is None else step.take_step_and_states(task.available)
+    return {"step": step, "constraint": task.constraint, "available": available}
+
+
+def check_pooling(task: AnyTask, learn_payoffs: bool) -> None:
+    if not task.stationary:
+        raise ValueError(
+            "pool_steps needs transitions that are the same at every step; give them without a step axis, "
+            "or build the Task with stationary=True"
+        )
+    if learn_payoffs:
+        raise ValueError("pool_steps needs known payoffs: stationary transitions do not make the payoffs so")

@@ -12,10 +12,10 @@ from lcmdp_jax.files.arrays import DamagedFileError
 from lcmdp_jax.files.atomic import replacing
 from lcmdp_jax.files.manifests import read_manifest
 from lcmdp_jax.files.paths import RESULTS_NAME, Location, destination, is_study, located
+from lcmdp_jax.files.sheets import write_sheet
 from lcmdp_jax.files.versions import check_version
 
 FORMAT_VERSION = 1
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def save_results(data: xr.Dataset, path: Location) -> None:
@@ -69,9 +69,4 @@ def export_csv(data: xr.Dataset, path: Location) -> None:
     order = [dim for dim in data.regret.dims if dim != "episode"] + [
         d for d in ("episode", "constraint") if d in table.dims
     ]
-    if "algorithm" in table.coords:  # a spreadsheet would run a name such as "=A1" as a formula
-        names = table.algorithm.to_numpy()
-        quoted = [f"'{name}" if name.startswith(_FORMULA_STARTS) else name for name in map(str, names.ravel())]
-        table = table.assign_coords(algorithm=quoted if names.ndim else quoted[0])
-    with replacing(destination(path)) as temporary:
-        table.to_dataframe(order).assign(format_version=FORMAT_VERSION).to_csv(temporary, encoding="utf-8-sig")
+    write_sheet(table.to_dataframe(order).reset_index(), destination(path), FORMAT_VERSION)

@@ -4,7 +4,7 @@ The papers solve a linear program over `z(h, s, a, s')`. With one constraint, ba
 and mixing the occupancies of two of them gives the same optimum.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -32,6 +32,8 @@ def solve_extended(task: Task, box: Box) -> tuple[Float[Array, "H S A"], vertice
     lower = jnp.maximum(box.centre - box.radius, 0)
     room, spare = jnp.minimum(box.centre + box.radius, 1) - lower, 1 - lower.sum(-1)
 
+    terminal: Any = tuple(jnp.broadcast_to(values.ravel(), task.states) for values in task.terminal_values())
+
     def best_rows(step: Step, rank: Array) -> Float[Array, "S A S"]:
         floor, width = (step.take_states(step.take_step(table)) for table in (lower, room))
         return store(floor + _pour(step.take_step_and_states(spare), width, rank))
@@ -43,10 +45,11 @@ def solve_extended(task: Task, box: Box) -> tuple[Float[Array, "H S A"], vertice
             if not step.is_last:
                 rows = best_rows(step, rank)
                 q_reward, q_safety = q_reward + inner(following[0], rows), q_safety + inner(following[1], rows)
-            policy = vertices.greedy(q_reward, q_safety, weights)
+            available = None if task.available is None else step.take_step_and_states(task.available)
+            policy = vertices.greedy(q_reward, q_safety, weights, available)
             return (mean_under(policy, q_reward), mean_under(policy, q_safety)), (policy, rank)
 
-        (reward, safety), plan = task.backward_from_start(backup, (jnp.zeros(task.states), jnp.zeros(task.states)))
+        (reward, safety), plan = task.backward_from_start(backup, terminal)
         return vertices.Vertex(reward, safety, plan)
 
     def occupancy(plan: tuple[Array, Array]) -> Array:

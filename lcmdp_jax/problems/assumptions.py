@@ -22,7 +22,7 @@ def check_values(cmdp: Problem) -> None:
     rows = {"safe_policy": cmdp.safe_policy}
     if isinstance(kernel, TableKernel):
         rows["transitions"] = kernel.probabilities
-    else:
+    elif kernel.features is not None:
         features, mu = np.asarray(kernel.features), np.asarray(kernel.mu)
         # Signed terms cancel, which magnifies the rounding of float32.
         sums, sizes = (
@@ -36,9 +36,8 @@ def check_values(cmdp: Problem) -> None:
         checks.indices("initial_state", np.asarray(cmdp.initial_state), cmdp.states)
     for name, table in rows.items():
         checks.is_distribution(name, np.asarray(table))
-    checks.within_unit_interval("reward", np.asarray(cmdp.reward))
-    check = checks.non_negative if constraint.kind == "budget" else checks.within_unit_interval
-    check(constraint.payoff_name, np.asarray(constraint.payoff))
+    for name, payoff in (("reward", cmdp.objective.payoff), (constraint.payoff_name, constraint.payoff)):
+        checks.real_array(name, payoff)
 
 
 def check_linear_payoffs(cmdp: Problem, norm_bound: Any = None) -> None:
@@ -55,7 +54,7 @@ def check_linear_payoffs(cmdp: Problem, norm_bound: Any = None) -> None:
             _check_linear(f"utility at step {step} of sampled episodes", features[:, 0], utility, float(norm_bound))
     elif isinstance(cmdp, CMDP) and not cmdp.task.is_table:
         _check_linear("reward", cmdp.features, cmdp.reward, np.inf)
-        _check_linear("utility", cmdp.features, cmdp.utility, float(norm_bound))
+        _check_linear("utility", cmdp.features, cmdp.constraint.as_share(cmdp.utility), float(norm_bound))
 
 
 def check_anchored_costs(cmdp: CMDP) -> None:

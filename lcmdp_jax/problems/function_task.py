@@ -15,10 +15,12 @@ from lcmdp_jax.core.horizon import Step, backward
 from lcmdp_jax.core.pytree import Frozen, static
 from lcmdp_jax.problems import tables
 from lcmdp_jax.problems.constraint import Constraint
+from lcmdp_jax.problems.objective import Objective
 from lcmdp_jax.problems.priors import BOUNDED_NOISE, checked_ridge
 from lcmdp_jax.problems.protocols import Values
+from lcmdp_jax.problems.records import Trajectory
 from lcmdp_jax.problems.task import following_slack
-from lcmdp_jax.problems.trajectories import check_shape
+from lcmdp_jax.problems.trajectories import check_shape, checked_trajectory
 
 _START_MISS = math.log(1e6)  # the sampled start misleads a certificate with probability about exp(-this)
 _BYTES_PER_NUMBER = 24  # with the copies that sampling makes
@@ -67,6 +69,8 @@ class FunctionTask(Frozen):
 
     is_table = False
     knows_payoffs = True
+    stationary = False
+    available = None
     step_limit = None
 
     def __post_init__(self) -> None:
@@ -77,7 +81,7 @@ class FunctionTask(Frozen):
         threshold, start = tables.limit("threshold", self.threshold), self.initial_state
         numbers = {
             "threshold": threshold,
-            "slack": tables.slack(self.slack, threshold.shape),
+            "slack": tables.for_each_constraint("slack", self.slack, threshold.shape),
             "noise": checks.number("noise", self.noise),
         }
         self.__dict__.update(
@@ -135,9 +139,22 @@ class FunctionTask(Frozen):
     @property
     def constraint(self) -> Constraint:
         one = jnp.ones_like(self.threshold)
-        return Constraint(
-            payoff=None, limit=self.threshold, unit=one, origin=0 * one, kind="threshold", horizon=self.horizon
-        )
+        numbers = {"limit": self.threshold, "lowest": 0 * one, "unit": one, "origin": 0 * one}
+        return Constraint(payoff=None, terminal=None, **numbers, kind="threshold", steps=self.horizon, discounted=False)
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(payoff=None, terminal=None, floor=jnp.zeros(()), unit=jnp.ones(()))
+
+    @property
+    def depth(self) -> int:
+        return self.horizon
+
+    def discounted(self, table: Array, step: Step) -> Array:
+        return table
+
+    def terminal_values(self) -> tuple[Array, Array]:
+        return jnp.zeros(1), jnp.zeros((*self.threshold.shape, 1))
 
     def rows(self, step: int | Array, states: Any) -> Rows:
         """Evaluate the functions at a stack of states."""
@@ -179,11 +196,11 @@ class FunctionTask(Frozen):
     def uniform_policy(self) -> Any:
         return Partial(_constant, jnp.full(self.actions, 1 / self.actions))
 
-    def checked_states(self, states: Any) -> Any:
-        states = jax.tree.map(jnp.asarray, states)
+    def checked_trajectory(self, trajectory: Trajectory) -> Trajectory:
+        states = jax.tree.map(jnp.asarray, trajectory.states)
         for leaf in jax.tree.leaves(states):
             check_shape("trajectory.states", leaf, (self.horizon + 1, *leaf.shape[1:]))
-        return states
+        return checked_trajectory(self, trajectory._replace(states=states))
 
 
 class Fallback(Frozen):

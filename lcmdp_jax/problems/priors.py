@@ -14,13 +14,20 @@ from jaxtyping import Float
 from lcmdp_jax.core import checks
 from lcmdp_jax.core.products import inner
 from lcmdp_jax.core.pytree import is_concrete
+from lcmdp_jax.problems.constraint import Constraint
 from lcmdp_jax.problems.kernels import Kernel
+from lcmdp_jax.problems.objective import Objective
 
 BOUNDED_NOISE = 0.5  # by Hoeffding's lemma, an observation in [0, 1] is no noisier than a Gaussian of this deviation
 _ROUNDING = 1e-5  # a direction this much thinner than the widest is taken for float32 rounding
 _WEAKEST_PRIOR = 1e-10  # relative to the squared features; under it, the first update cancels every digit
 _RIDGE_FOR_UNSEEN = 1e-4  # covers features down to a hundredth of the usual size, in directions that no sample shows
 _DESIGN_ROUNDS = 8
+
+
+def noise_unit(objective: Objective, constraint: Constraint) -> Array:
+    """Return the narrowest of the ranges that are brought to [0, 1] to be learned. Noise is measured against it."""
+    return objective.unit if constraint.kind == "none" else jnp.minimum(objective.unit, constraint.utility_unit.min())
 
 
 def ridge_for_kernel(kernel: Kernel) -> Array:

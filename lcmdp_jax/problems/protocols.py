@@ -8,6 +8,7 @@ from jaxtyping import Float
 
 from lcmdp_jax.core.horizon import Step
 from lcmdp_jax.problems.constraint import Constraint
+from lcmdp_jax.problems.objective import Objective
 from lcmdp_jax.problems.records import Mixture, Policy, Score, Trajectory
 
 Values = TypeVar("Values")
@@ -27,6 +28,21 @@ class AnyTask(Protocol):
 
     @property
     def constraint(self) -> Constraint: ...
+
+    @property
+    def objective(self) -> Objective: ...
+
+    @property
+    def depth(self) -> int:
+        """The horizon, and one more if the last state has payoffs."""
+
+    @property
+    def stationary(self) -> bool:
+        """Whether the transitions are known to be the same at every step."""
+
+    @property
+    def available(self) -> Any:
+        """A mask `[1 or H, S, A]`, or None if every action can always be taken."""
 
     @property
     def safe_policy(self) -> Policy: ...
@@ -53,13 +69,19 @@ class AnyTask(Protocol):
     ) -> tuple[Values, Any]:
         """Run `backward`, and return its values at the start with every step's output."""
 
+    def discounted(self, table: Array, step: Step) -> Array:
+        """Weigh the payoffs of one step."""
+
+    def terminal_values(self) -> tuple[Array, Array]:
+        """Return the reward and the safety with which an episode ends, as learners use them."""
+
     def uniform_policy(self) -> Policy: ...
 
     def fall_back(self, condition: Array, policy: Policy) -> Policy:
         """Return the safe policy if `condition` holds, else `policy`."""
 
-    def checked_states(self, states: Any) -> Any:
-        """Return the H + 1 states of an episode as arrays, or raise ValueError."""
+    def checked_trajectory(self, trajectory: Trajectory) -> Trajectory:
+        """Return an episode as arrays, or raise ValueError."""
 
 
 class Problem(Protocol):

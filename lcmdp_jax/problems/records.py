@@ -12,24 +12,38 @@ from jax.typing import ArrayLike
 from lcmdp_jax.core import checks
 from lcmdp_jax.core.products import weighted_sum
 from lcmdp_jax.core.random import normals
+from lcmdp_jax.problems.constraint import Constraint
 
 Policy = Any  # probabilities [H, S, A], or a function (step, state) -> [A] that is a pytree
 
 
 class Trajectory(NamedTuple):
-    """One episode. `rewards` and `utilities` are what was observed; only learners that estimate them read them."""
+    """One episode. Its payoffs are as observed, in the user's units, with no discount and no terminal part.
+
+    Only learners that estimate payoffs read them. Give `costs` or `utilities`, whichever the problem is stated with.
+    A learner's `update` is given costs in both forms.
+    """
 
     states: Any  # [H + 1] indices, or a pytree of states with that leading axis
     actions: Any  # [H]
     rewards: Any = None  # [H]
-    utilities: Any = None  # [H], or [M, H]; for costs, 1 - cost / constraint.utility_unit
+    utilities: Any = None  # [H], or [M, H]
+    costs: Any = None  # likewise
 
     def observed(self, noise: Array, key: Array, episode: Array) -> Self:
-        """Add an episode's Gaussian noise to the rewards and utilities."""
-        return self._replace(
-            rewards=self.rewards + noise * normals(key, episode, self.rewards.shape, stream=2),
-            utilities=self.utilities + noise * normals(key, episode, self.utilities.shape, stream=3),
-        )
+        """Add an episode's Gaussian noise to the payoffs."""
+        name, sign = ("utilities", 1) if self.costs is None else ("costs", -1)
+        paid = getattr(self, name) + sign * noise * normals(key, episode, getattr(self, name).shape, stream=3)
+        rewards = self.rewards + noise * normals(key, episode, self.rewards.shape, stream=2)
+        return self._replace(rewards=rewards, **{name: paid})
+
+    def completed(self, constraint: Constraint) -> Self:
+        """Derive the utilities from the costs, or the costs from the utilities."""
+        if self.costs is not None:
+            return self._replace(utilities=constraint.as_utility(-self.costs))
+        if self.utilities is not None and constraint.is_cost:
+            return self._replace(costs=-constraint.from_share(self.utilities))
+        return self
 
 
 class Mixture(NamedTuple):

@@ -1,6 +1,7 @@
 """Reading the tables that tasks and problems share, in any of the forms that users give."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,41 +9,25 @@ import numpy as np
 
 from lcmdp_jax.core import checks, memory
 from lcmdp_jax.core.pytree import is_concrete
-from lcmdp_jax.problems.constraint import Kind
 
 _BYTES_PER_ENTRY = 32  # of each table, with the copies that building and solving a problem make
+_LARGEST_PAYOFF = 1e15  # the squares of its totals must fit in float32
 
 
-def stated_constraint(
-    utility: Any, cost: Any, threshold: Any, budget: Any, step_limit: Any, may_be_unknown: bool = False
-) -> tuple[Kind, str, Any, Any]:
-    """Return the kind of constraint that a constructor was given, the name of its payoff, the payoff and the limit."""
-    limits: dict[Kind, Any] = {"threshold": threshold, "budget": budget, "step_limit": step_limit}
-    payoffs = [name for name, table in (("utility", utility), ("cost", cost)) if table is not None]
-    kinds = [kind for kind, limit in limits.items() if limit is not None]
-    matching = ["utility" if kinds == ["threshold"] else "cost"]
-    if len(kinds) != 1 or (payoffs != matching and (payoffs or not may_be_unknown)):
-        raise ValueError(
-            f"the constraint was given as {' and '.join([*payoffs, *kinds]) or 'nothing'}; "
-            "pass utility= with threshold=, cost= with budget=, or cost= with step_limit="
-        )
-    kind = kinds[0]
-    name, table = ("utility", utility) if kind == "threshold" else ("cost", cost)
-    return kind, name, None if table is None else checks.real_array(name, table), limit(kind, limits[kind])
-
-
-def refuse_if_too_large(shape: tuple[int, ...], constraints: int = 1, other_entries: int = 0) -> None:
-    """Raise if a problem's tables `[H, S, A]`, and those of its kernel, cannot be held."""
-    size = _BYTES_PER_ENTRY * (2 + constraints) * math.prod(shape) + 8 * other_entries
+def refuse_if_too_large(
+    shape: tuple[int, ...], constraints: int = 1, stored_steps: int | None = None, other_entries: int = 0
+) -> None:
+    """Raise if a problem's tables, its kernel's `other_entries` and one policy `[H, S, A]` cannot be held."""
+    horizon, pairs = shape[0], math.prod(shape[1:])
+    size = pairs * (_BYTES_PER_ENTRY * (2 + constraints) * (stored_steps or horizon) + 6 * horizon) + 8 * other_entries
     what = "a problem with horizon {:,}, {:,} states and {:,} actions".format(*shape)
     memory.require(size, what, "use a shorter horizon or fewer states")
 
 
-def find_horizon(horizon: Any, **tables: tuple[Any, int]) -> int:
-    """Return the horizon on which `horizon` and the tables agree. Each table comes with the place of its step axis."""
-    found = {name: x.shape[axis] for name, (x, axis) in tables.items() if x is not None and x.ndim >= -axis}
-    if horizon is not None:
-        found = {"horizon": checks.count("horizon", horizon)} | found
+def find_horizon(horizon: Any, lengths: Mapping[str, int | None]) -> int:
+    """Return the horizon on which `horizon` and the lengths of the arrays' step axes agree."""
+    found = {} if horizon is None else {"horizon": checks.count("horizon", horizon)}
+    found |= {name: length for name, length in lengths.items() if length is not None}
     if not found:
         raise ValueError("no array has a step axis, so the number of steps is unknown; pass horizon=")
     (first, steps), *others = found.items()
@@ -52,32 +37,83 @@ def find_horizon(horizon: Any, **tables: tuple[Any, int]) -> int:
     return checks.count("horizon", steps)
 
 
-def per_step(name: str, table: Any, shape: tuple[int, ...], constraints: tuple[int, ...] = ()) -> Any:
-    """Check a table `[*constraints, H, S, A]`, and add the step axis if it has none."""
-    full, stationary = (*constraints, *shape), (*constraints, *shape[1:])
-    if table.shape not in (full, stationary):
-        hint = "; with M constraints, give M limits" if table.ndim > len(full) else ""
-        raise ValueError(f"{name} has shape {table.shape}, but needs {full}, or {stationary} if stationary{hint}")
-    library: Any = np if is_concrete(table) else jnp
-    return table if table.shape == full else library.broadcast_to(table[..., None, :, :], full)
+def shaped(name: str, value: Any, pair: tuple[int, ...], constraints: tuple[int, ...], horizon: Any) -> Any:
+    """Read a table `[*constraints, H, S, A]`, which may lack its step axis."""
+    table, (states, actions) = checks.numbers_in(name, value), pair
+    own = table.shape[len(constraints) :]
+    fits = table.shape[: len(constraints)] == constraints and own[-2:] == pair and len(own) <= 3
+    by_next_state = own[-3:] in ((states, actions, states), (actions, states, states)) and name in ("reward", "cost")
+    if fits and (len(own) == 2 or horizon is None or own[0] == horizon or not by_next_state):
+        return table
+    hint = ""
+    if by_next_state:
+        hint = f"; if it depends on the next state, pass it as transition_{name}="
+    elif len(own) > 3:
+        hint = "; with M constraints, give M limits" * (name in ("cost", "utility"))
+    elif own[-2:] == (actions, states):
+        hint = "; it looks like [A, S], so transpose it"
+    elif own == (states,):
+        hint = f"; if it depends on the state alone, repeat it: numpy.tile({name}[:, None], {actions})"
+    full = ", ".join(map(str, (*constraints, horizon or "H", *pair)))
+    raise ValueError(
+        f"{name} has shape {table.shape}, but needs ({full}), or {(*constraints, *pair)} if stationary{hint}"
+    )
 
 
-def payoff(name: str, table: Any, shape: tuple[int, ...], constraints: tuple[int, ...] = ()) -> Any:
-    per_step(name, table, shape, constraints)  # shapes first, and then indices as the user knows them
-    return per_step(name, checks.within_unit_interval(name, table), shape, constraints)
+def availability(table: Any) -> Any:
+    """Check a mask of the actions, and give it a step axis."""
+    if table is None:
+        return None
+    if is_concrete(table):
+        checks.refuse_where((table != 0) & (table != 1), "available", table, "each entry must be True or False")
+        counts = table.sum(-1)
+        checks.refuse_where(
+            counts == 0, "available", counts, "every state needs an action, if only one that stays", "counts"
+        )
+    return table.reshape(-1, *table.shape[-2:]) != 0
 
 
-def constrained_payoff(kind: Kind, table: Any, shape: tuple[int, ...], constraints: tuple[int, ...]) -> Any:
-    """Check a utility or a cost. A cost with a budget keeps its own units."""
-    if kind != "budget":
-        return payoff("utility" if kind == "threshold" else "cost", table, shape, constraints)
-    per_step("cost", table, shape, constraints)
-    return per_step("cost", checks.non_negative("cost", table), shape, constraints)
+def ever_available(available: Any, has_steps: bool) -> Any:
+    """Return the entries that matter in a table with, or without, a step axis."""
+    return available if has_steps else available.any(0)
 
 
-def policy(name: str, table: Any, shape: tuple[int, ...]) -> Any:
-    per_step(name, table, shape)
-    return per_step(name, checks.distributions(name, table), shape)
+def with_stand_ins(table: Any, available: Any, has_steps: bool = False, trailing: int = 1) -> Any:
+    """Give each unavailable action the entries of its state's first available one, so that it changes no range.
+
+    The table has `trailing` axes after that of the actions.
+    """
+    if available is None:
+        return table
+    library: Any = np if is_concrete(table, available) else jnp
+    used = ever_available(available, has_steps)
+    choice = library.where(used, np.arange(used.shape[-1]), used.argmax(-1, keepdims=True))
+    choice = choice.reshape(*[1] * (table.ndim - trailing - used.ndim), *used.shape, *[1] * trailing)
+    return library.take_along_axis(table, choice, -1 - trailing)
+
+
+def payoff(name: str, table: Any, available: Any, constraints: tuple[int, ...] = ()) -> Any:
+    """Check a `shaped` reward, utility or cost, and give it a step axis."""
+    has_steps = table.ndim == len(constraints) + 3
+    checks.finite(name, table, True if available is None else ever_available(available, has_steps))
+    table = within_precision(name, with_stand_ins(table, available, has_steps, trailing=0))
+    return table.reshape(*constraints, -1, *table.shape[-2:])
+
+
+def within_precision(name: str, payoffs: Any) -> Any:
+    if is_concrete(payoffs):
+        fix = f"keep payoffs within {_LARGEST_PAYOFF:g}, and rule an action out with available="
+        checks.refuse_where(abs(payoffs) > _LARGEST_PAYOFF, name, payoffs, fix)
+    return payoffs
+
+
+def policy(name: str, table: Any, available: Any) -> Any:
+    """Check a `shaped` policy, and give it a step axis."""
+    checks.finite(name, table)
+    if available is not None and is_concrete(table, available):
+        barred = ~(available if table.ndim == 3 else available.all(0))
+        checks.refuse_where((table > 0) & barred, name, table, "that action is not available")
+    return checks.distributions(name, table).reshape(-1, *table.shape[-2:])
 
 
 def limit(name: str, value: Any) -> Any:
@@ -98,12 +134,12 @@ def new_limit(value: Any, shape: tuple[int, ...]) -> Any:
     return array
 
 
-def slack(value: Any, shape: tuple[int, ...]) -> Any:
-    """Check a slack, and give it the shape of the limit."""
-    array = limit("slack", value)
+def for_each_constraint(name: str, value: Any, shape: tuple[int, ...]) -> Any:
+    """Check a slack or the like, which is never negative, and give it the shape of the limit."""
+    array = limit(name, value)
     if array.shape not in ((), shape):
-        raise ValueError(f"slack has shape {array.shape}, but the limit has {shape}; make them agree")
-    return checks.setting("slack", array) + np.zeros(shape)
+        raise ValueError(f"{name} has shape {array.shape}, but the limit has {shape}; make them agree")
+    return checks.setting(name, array) + np.zeros(shape)
 
 
 def start(value: Any, states: int) -> Any:

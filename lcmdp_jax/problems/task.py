@@ -1,53 +1,53 @@
 """What a learner may know of a problem whose states can be listed."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
 from lcmdp_jax.core import checks
-from lcmdp_jax.core.horizon import Step, backward
-from lcmdp_jax.core.numerics import indicator, pick
-from lcmdp_jax.core.products import inner
-from lcmdp_jax.core.pytree import Frozen, static
-from lcmdp_jax.problems import tables
-from lcmdp_jax.problems.constraint import Constrained, Constraint
-from lcmdp_jax.problems.priors import BOUNDED_NOISE, checked_ridge
-from lcmdp_jax.problems.protocols import Values
-from lcmdp_jax.problems.trajectories import checked_indices
+from lcmdp_jax.core.horizon import Step
+from lcmdp_jax.core.numerics import indicator
+from lcmdp_jax.core.pytree import static
+from lcmdp_jax.problems import policies, tables
+from lcmdp_jax.problems.constraint import Constraint
+from lcmdp_jax.problems.observations import OnTransitions, check_episode, stated_extremes
+from lcmdp_jax.problems.priors import BOUNDED_NOISE, checked_ridge, noise_unit
+from lcmdp_jax.problems.records import Trajectory
+from lcmdp_jax.problems.tabulated import Tabulated
+from lcmdp_jax.problems.terms import read_terms
+from lcmdp_jax.problems.trajectories import checked_indices, checked_trajectory
 
 
-class Task(Frozen, Constrained):
+class Task(Tabulated):
     """Everything about a problem except its transitions. Build one to drive a real system by the manual loop.
 
-    State the constraint as in `tabular_cmdp`. Leave out `reward`, and `utility` or `cost`, for a learner that
-    estimates them; they are then taken to lie in [0, 1].
+    The payoffs, the constraint, `available`, `discount` and `initial_state` are those of `tabular_cmdp`. Leave out
+    `reward`, and `utility` or `cost`, for a learner that estimates them. It also needs to with `transition_reward` or
+    `transition_cost`, whose means depend on the transitions.
 
     Args:
         features: `[S, A, d]`, or None for a table (one-hot features).
-        reward: `[H, S, A]` in [0, 1].
-        initial_state: An index, or a distribution `[S]`.
         safe_policy: `[H, S, A]`, a policy that is known to meet the limit.
-        slack: By how much it is known to, in the limit's units.
-        noise: The standard deviation of the noise on observed rewards and utilities. The default covers any
-            observations in [0, 1].
+        slack: By how much it is known to, in the limit's units. A plain MDP needs none.
+        stationary: True if the transitions are the same at every step. Learners may then pool the steps.
+        max_cost: The most that one episode can cost. An unknown cost lies between 0 and this, or else in [0, 1].
+        reward_range: The least and greatest reward of a step, if `reward` is unknown. By default, 0 and 1.
+        noise: The standard deviation of the noise on observed payoffs. The default covers any observations within
+            their ranges.
         ridge: The regulariser. Certificates need `|mu_h V|^2 <= d / ridge` whenever `|V| <= 1`. The default meets that
             for every `mu` that the features allow.
         horizon: Needed only if no array has a step axis.
     """
 
     features: Any
-    reward: Any
-    constraint: Constraint
-    initial_state: Any
     safe_policy: Any
-    slack: Any
-    noise: Any
-    ridge: Any
-    horizon: int = static()
+    max_cost: Any
+    on_transitions: OnTransitions | None
+    stationary: bool = static()
 
     def __init__(
         self,
@@ -59,39 +59,51 @@ class Task(Frozen, Constrained):
         cost: Any = None,
         budget: Any = None,
         step_limit: Any = None,
+        transition_reward: Any = None,
+        transition_cost: Any = None,
+        terminal_reward: Any = None,
+        terminal_cost: Any = None,
+        discount: Any = None,
+        available: Any = None,
         initial_state: Any = 0,
         safe_policy: Any,
-        slack: Any,
-        noise: Any = BOUNDED_NOISE,
+        slack: Any = None,
+        stationary: bool = False,
+        max_cost: Any = None,
+        reward_range: Any = None,
+        noise: Any = None,
         ridge: Any = None,
         horizon: int | None = None,
     ) -> None:
-        kind, name, payoff, limit = tables.stated_constraint(
-            utility, cost, threshold, budget, step_limit, may_be_unknown=True
-        )
-        given = {"features": features, "reward": reward, "safe_policy": safe_policy}
-        features, reward, safe = (x if x is None else checks.real_array(n, x) for n, x in given.items())
-        if safe is None or safe.ndim not in (2, 3):
+        given = dict(locals())
+        if not isinstance(stationary, bool | np.bool_):
+            raise ValueError(f"stationary is {stationary!r}; it must be True or False")
+        pair = checks.real_array("safe_policy", safe_policy).shape
+        if len(pair) not in (2, 3):
             raise ValueError("safe_policy must have shape (H, S, A), or (S, A) if stationary")
-        stepped = {name: (payoff if payoff is not None and payoff.ndim > limit.ndim + 2 else None, -3)}
-        horizon = tables.find_horizon(horizon, safe_policy=(safe, -3), reward=(reward, -3), **stepped)
-        shape = (horizon, *safe.shape[-2:])
-        tables.refuse_if_too_large(shape, limit.size)
-        if features is not None and (features.ndim != 3 or features.shape[:2] != shape[1:]):
-            raise ValueError(f"features has shape {features.shape}, but needs ({shape[1]}, {shape[2]}, d)")
-        features = None if features is None or tables.is_one_hot(features) else features
-        payoff = None if payoff is None else tables.constrained_payoff(kind, payoff, shape, limit.shape)
-        fields = {
+        terms = read_terms(given, pair[-2:], may_be_unknown=True)
+        shape, limits = (terms.horizon, *pair[-2:]), terms.limit.shape
+        tables.refuse_if_too_large(shape, terms.limit.size)
+        if slack is None and terms.kind != "none":
+            raise ValueError("slack is missing; say by how much the safe policy is known to meet the limit")
+        if features is not None:
+            features = checks.real_array("features", features)
+            if features.ndim != 3 or features.shape[:2] != shape[1:]:
+                raise ValueError(f"features has shape {features.shape}, but needs ({shape[1]}, {shape[2]}, d)")
+            features = None if tables.is_one_hot(features) else tables.with_stand_ins(features, terms.available)
+        terms, on_transitions = OnTransitions.taken_from(terms, transition_reward, transition_cost)
+        max_cost, *extremes = stated_extremes(terms, on_transitions, max_cost, reward_range)
+        fields = terms.fields(*extremes) | {
             "features": features,
-            "reward": None if reward is None else tables.payoff("reward", reward, shape),
-            "constraint": Constraint.from_payoff(kind, payoff, limit, horizon),
-            "initial_state": tables.start(initial_state, shape[1]),
-            "safe_policy": tables.policy("safe_policy", safe, shape),
-            "slack": tables.slack(slack, limit.shape),
-            "noise": checks.number("noise", noise),
+            "safe_policy": policies.as_table(terms.safe_policy, shape),
+            "slack": tables.for_each_constraint("slack", 0 if slack is None else slack, limits),
             "ridge": checked_ridge(ridge, features),
+            "max_cost": max_cost,
+            "on_transitions": on_transitions,
         }
-        self.__dict__.update(jax.tree.map(jnp.asarray, fields), horizon=horizon)
+        if noise is None:
+            fields["noise"] = BOUNDED_NOISE * noise_unit(fields["objective"], fields["constraint"])
+        self.__dict__.update(jax.tree.map(jnp.asarray, fields), horizon=terms.horizon, stationary=bool(stationary))
 
     @property
     def states(self) -> int:
@@ -111,48 +123,63 @@ class Task(Frozen, Constrained):
 
     @property
     def knows_payoffs(self) -> bool:
-        return self.reward is not None and self.constraint.payoff is not None
+        return self.objective.payoff is not None and self.constraint.payoff is not None
 
     def replace(self, **changes: Any) -> "Task":
         """Return a task with some of the constructor's arguments changed. The slack follows a new limit."""
-        constraint = self.constraint
-        arguments = {name: value for name, value in self.__dict__.items() if name != "constraint"}
-        arguments |= {constraint.kind: constraint.limit, constraint.payoff_name: constraint.payoff}
+        own, objective = self.constraint, self.objective
+        arguments: dict[str, Any] = self.arguments() | (self.on_transitions.arguments() if self.on_transitions else {})
+        arguments |= {name: getattr(self, name) for name in ("features", "safe_policy", "slack", "ridge")}
+        arguments |= {"stationary": self.stationary, "max_cost": self.max_cost, "reward_range": None}
+        if objective.payoff is None and "reward" not in changes and "transition_reward" not in arguments:
+            arguments["reward_range"] = jnp.stack([objective.floor, objective.floor + objective.unit])
         for name in changes:
             checks.known_name("argument of this task", name, arguments)
-        causes = {constraint.payoff_name, "safe_policy", "initial_state", "horizon", "step_limit"}
-        arguments["slack"] = following_slack(constraint, self.slack, changes, causes)
-        return Task(**arguments | ({"ridge": None} if "features" in changes else {}) | changes)
+        causes = {own.payoff_name, "safe_policy", "initial_state", "horizon", "step_limit", "discount"}
+        arguments["slack"] = following_slack(own, self.slack, changes, causes | {"terminal_cost", "transition_cost"})
+        if "features" in changes:
+            arguments["ridge"] = None
+        return Task(**arguments | changes)
 
-    def backward_from_start(
-        self, backup: Callable[[Step, Values], tuple[Values, Any]], terminal: Values
-    ) -> tuple[Values, Any]:
-        """Run `backward`, and return its values at the start with every step's output.
+    def known_payoffs(self, step: Step | None = None) -> tuple[Array, Array]:
+        """Return the reward and the safety as learners use them: those of one step, or the tables `[*M, H, S, A]`."""
+        take = self._at_every_step if step is None else step.take_step_and_states
+        reward, safety = (
+            self.objective.scaled(take(self.objective.payoff)),
+            self.constraint.safety(take(self.constraint.payoff)),
+        )
+        return self.discounted(reward, step), self.discounted(safety, step)
 
-        A simulation evaluates the first step only where it can be reached, so at a fixed start that step has one row.
-        """
-        values, outputs = backward(backup, self.horizon, terminal, self._first_row)
-        return jax.tree.map(self.at_start, values), outputs
+    def discounted(self, table: Array, step: Step | None = None) -> Array:
+        """Weigh the payoffs of one step, or a table `[*M, H, S, A]`."""
+        if self.discount is None:
+            return table
+        weight = self.discount ** (jnp.arange(self.horizon)[:, None, None] if step is None else step.number)
+        return jnp.broadcast_to(weight, table.shape) * table
 
-    @property
-    def _first_row(self) -> Array | None:
-        return None
-
-    def at_start(self, values: Float[Array, "*M S"]) -> Float[Array, "*M"]:
-        """Average the first step's values over the start."""
-        if self.initial_state.ndim:
-            return inner(values, self.initial_state)
-        return pick(values, 0 if values.shape[-1] == 1 else self.initial_state, -1)
+    def terminal_values(self) -> tuple[Array, Array]:
+        """Return the reward and the safety with which an episode ends, as learners use them."""
+        if self.terminal_reward is None:
+            return jnp.zeros(1), jnp.zeros((*self.constraint.shape, 1))
+        end = Step(self.horizon, self.depth)
+        return self.discounted(self.objective.scaled_terminal, end), self.discounted(
+            self.constraint.terminal_safety, end
+        )
 
     def fall_back(self, condition: Array, policy: Array) -> Array:
         """Return the safe policy if `condition` holds, else `policy`."""
         return jnp.where(condition, self.safe_policy, policy)
 
     def uniform_policy(self) -> Array:
-        return jnp.full_like(self.safe_policy, 1 / self.actions)
+        return policies.uniform(self.available, self.safe_policy.shape)
 
-    def checked_states(self, states: Any) -> Any:
-        return checked_indices("trajectory.states", states, self.horizon + 1, self.states)
+    def checked_trajectory(self, trajectory: Trajectory) -> Trajectory:
+        states = checked_indices("trajectory.states", trajectory.states, self.horizon + 1, self.states)
+        trajectory = checked_trajectory(self, trajectory._replace(states=states))
+        if self.on_transitions is not None:
+            trajectory = self.on_transitions.added_to(trajectory)
+        check_episode(self, trajectory)
+        return trajectory
 
 
 class StartedTask(Task):
@@ -160,14 +187,14 @@ class StartedTask(Task):
 
     @property
     def _first_row(self) -> Array | None:
-        return None if self.initial_state.ndim else self.initial_state
+        return self.fixed_start
 
 
 def following_slack(constraint: Constraint, slack: Array, changes: dict[str, Any], causes: set[str]) -> Any:
     """Return a task's slack after some changes. Without transitions, a change in one of its `causes` hides it."""
     if "slack" in changes:
         return changes["slack"]
-    if unknown := changes.keys() & causes:
+    if constraint.kind != "none" and (unknown := changes.keys() & causes):
         raise ValueError(f"a new {min(unknown)} changes the safe policy's slack; pass slack= too")
     if constraint.kind not in changes:
         return slack

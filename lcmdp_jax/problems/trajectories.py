@@ -12,17 +12,15 @@ from lcmdp_jax.problems.records import Trajectory
 
 
 def checked_trajectory(task: AnyTask, trajectory: Trajectory) -> Trajectory:
-    """Check an episode against a task, and return it as arrays. Under tracing, only shapes are checked."""
-    states, actions, rewards, utilities = trajectory
-    states = task.checked_states(states)
-    actions = checked_indices("trajectory.actions", actions, task.horizon, task.actions)
-    if rewards is not None:
-        rewards = checks.real_array("trajectory.rewards", rewards)
-        check_shape("trajectory.rewards", rewards, (task.horizon,))
-    if utilities is not None:
-        utilities = checks.real_array("trajectory.utilities", utilities)
-        check_shape("trajectory.utilities", utilities, (*task.constraint.shape, task.horizon))
-    return Trajectory(states, actions, rewards, utilities)
+    """Check an episode's actions and payoffs, and return them as arrays. Under tracing, only shapes are checked."""
+    checked = {"actions": checked_indices("trajectory.actions", trajectory.actions, task.horizon, task.actions)}
+    for name, axes in (("rewards", ()), ("utilities", task.constraint.shape), ("costs", task.constraint.shape)):
+        if (payoffs := getattr(trajectory, name)) is not None:
+            checked[name] = checks.real_array(f"trajectory.{name}", payoffs)
+            check_shape(f"trajectory.{name}", checked[name], (*axes, task.horizon))
+    if "costs" in checked and not task.constraint.is_cost:
+        raise ValueError("the trajectory has costs, but the task is not stated with them; give it utilities=")
+    return trajectory._replace(**checked)
 
 
 def checked_indices(name: str, values: Any, length: int, size: int) -> Any:

@@ -13,7 +13,7 @@ from lcmdp_jax.contract.preparation import resolved, with_key
 from lcmdp_jax.core.numerics import Compensated
 from lcmdp_jax.core.pytree import in_working_precision, select
 from lcmdp_jax.core.random import learner_key
-from lcmdp_jax.planning.exact import solve
+from lcmdp_jax.planning.exact import optimal_values
 from lcmdp_jax.problems.cmdp import CMDP
 from lcmdp_jax.problems.functional import FunctionCMDP
 from lcmdp_jax.problems.protocols import Problem
@@ -51,11 +51,11 @@ def checked_problem(candidate: Any) -> Problem:
         raise ValueError(
             f"cmdp is {type(candidate).__name__}; build it with tabular_cmdp, linear_cmdp or function_cmdp"
         )
-    return candidate
+    return candidate.unlabelled() if isinstance(candidate, CMDP) else candidate
 
 
 def optimum_of(problem: Any) -> Array:
-    return solve(problem).reward if isinstance(problem, CMDP) else problem.optimal_value
+    return optimal_values(problem).reward if isinstance(problem, CMDP) else problem.optimal_value
 
 
 def set_up(algorithm: Algorithm, problem: Problem, optimal_value: Any = None) -> Setup:

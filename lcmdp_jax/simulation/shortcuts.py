@@ -23,11 +23,15 @@ class _ColumnKernel(NamedTuple):
     def features(self) -> Float[Array, "S A d"]:
         return jnp.moveaxis(self.columns, 0, -1)
 
+    @property
+    def steps(self) -> int:
+        return len(self.mu)
+
     def expect(self, step: Step, values: Array) -> Array:
         return LinearKernel(self.features, self.mu).expect(step, values)
 
-    def row(self, step: Step, state: Array, action: Array) -> Array:
-        return LinearKernel(self.features, self.mu).row(step, state, action)
+    def draw(self, step: Step, state: Array, action: Array, uniform: Array) -> Array:
+        return LinearKernel(self.features, self.mu).draw(step, state, action, uniform)
 
 
 def with_features_by_column(problem: Problem) -> Problem:

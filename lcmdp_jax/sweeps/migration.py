@@ -16,6 +16,7 @@ from lcmdp_jax.planning.exact import score
 from lcmdp_jax.problems.cmdp import CMDP
 from lcmdp_jax.problems.functional import FunctionCMDP
 from lcmdp_jax.problems.protocols import Problem
+from lcmdp_jax.simulation.loop import checked_problem
 from lcmdp_jax.sweeps.identity import digest
 from lcmdp_jax.sweeps.request import Request
 from lcmdp_jax.sweeps.sources import Drawn, Instance
@@ -24,19 +25,25 @@ _TOLERANCE_PER_STEP = 2.5e-6  # format 1 counted no smaller shortfall as unsafe
 
 
 def upgraded_settings(settings: dict[str, Any], request: Request) -> dict[str, Any]:
-    """Return the settings as format 2 states them. Format 1 made no allowance for the prior's bias."""
-    algorithms = dict(settings["algorithms"])
+    """Return the settings as format 2 states them. Format 1 ignored the prior's bias, and pooled no steps."""
+    algorithms, task = dict(settings["algorithms"]), request.source.samples[0].task
     for name, algorithm in request.algorithms.items():
         if name in algorithms and isinstance(algorithm, OPSE | BernsteinOPSE):
-            mattered = prior_pull(request.source.samples[0].task) and algorithms[name].get("c_u") is None
+            mattered = prior_pull(task) and algorithms[name].get("c_u") is None
             algorithms[name] = algorithms[name] | {"c_prior": 0.0 if mattered else None}
+            would_pool = algorithm.pools_by_default and task.stationary
+            algorithms[name] |= {"pool_steps": False} if would_pool or algorithm.pool_steps is False else {}
     return {name: value for name, value in settings.items() if name != "problem"} | {"algorithms": algorithms}
 
 
 def obstacle(settings: dict[str, Any], request: Request) -> str | None:
     """Say why a study cannot go on with this request, if it cannot."""
     source = request.source
-    problems = [source.draw(instance_key(seed)) for seed in range(4)] if isinstance(source, Drawn) else source.samples
+    problems = (
+        [checked_problem(source.draw(instance_key(seed))) for seed in range(4)]
+        if isinstance(source, Drawn)
+        else source.samples
+    )
     for problem in problems:
         unit, is_cost = np.asarray(problem.constraint.unit), problem.budget is not None
         rescaled = any(
@@ -44,12 +51,19 @@ def obstacle(settings: dict[str, Any], request: Request) -> str | None:
             for algorithm in request.algorithms.values()
         )
         coarse = is_cost and (np.asarray(problem.budget) < 100 * _TOLERANCE_PER_STEP * problem.horizon).any()
+        if isinstance(problem, CMDP) and not _was_possible(problem):
+            return "it is of format 1, whose problem had rewards of size 1 and none of this one's later options"
         if coarse or (unit > 1).any() or (rescaled and (unit < 1).any()):
             return "it is of format 1, whose runs took this constraint to be of size 1; load_results still reads it"
     if str(settings.get("problem")) not in _digests(problems):
         hint = "" if isinstance(problems[0], CMDP) else ", whose ridge must be given, as 1 if it was left out"
         return f"its problem is not this call's{hint}"
     return None
+
+
+def _was_possible(problem: CMDP) -> bool:
+    later = (problem.available, problem.discount, problem.terminal_reward)
+    return all(part is None for part in later) and bool((problem.objective.floor, problem.objective.unit) == (0, 1))
 
 
 def _digests(problems: Sequence[Problem]) -> Iterator[str]:
@@ -67,8 +81,8 @@ def _fields(problem: Any) -> Iterator[Any]:
     plain = problem.replace_unchecked(constraint=constraint.replace(origin=0 * constraint.origin))
     slack = -np.asarray(score(plain, problem.safe_policy, None).shortfall)
     start, safe, one = problem.initial_state, problem.safe_policy, np.ones((), slack.dtype)
-    head = (problem.kernel, problem.reward, problem.utility, problem.threshold, start, safe)
-    tail = (problem.noise, problem.ridge, problem.units, one, problem.cost, problem.budget, problem.step_limit)
+    head = (problem.dense().kernel, problem.reward, problem.utility, problem.threshold, start, safe)
+    tail = (problem.noise, problem.ridge, (one, 0 * one), one, problem.cost, problem.budget, problem.step_limit)
     # The slack was a sum in an order that the compiler chose, so it may be off by a few steps of rounding.
     step = np.spacing(np.asarray(constraint.limit) + slack) / 2
     for steps in (0, *(sign * size for size in range(1, 5) for sign in (1, -1))):

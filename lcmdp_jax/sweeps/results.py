@@ -15,7 +15,6 @@ from jax.experimental import multihost_utils
 from lcmdp_jax.contract.preparation import numeric_settings
 from lcmdp_jax.files.describe import describe
 from lcmdp_jax.files.results import FORMAT_VERSION
-from lcmdp_jax.problems.cmdp import CMDP
 from lcmdp_jax.simulation.history import METRICS, PROBLEM_FACTS, RESERVED_NAMES, History
 from lcmdp_jax.simulation.loop import Setup
 from lcmdp_jax.sweeps.layout import Tile
@@ -97,11 +96,14 @@ class Results:
         data = xr.Dataset(variables, coords | {"episode": self.episodes}, self._attributes(widths))
         if "constraint" in data.dims:
             data = data.assign_coords(constraint=np.arange(data.sizes["constraint"]))
+        if source.labels is not None:
+            named = zip((*_POLICY_DIMS, "constraint"), source.labels, strict=True)
+            data = data.assign_coords({dim: np.array(names) for dim, names in named if dim in data.dims})
         return data
 
     def _attributes(self, widths: Sequence[int]) -> dict[str, Any]:
         request, problem = self.request, self.request.source.samples[0]
-        attributes = {
+        return {
             "format_version": FORMAT_VERSION,
             "settings": json.dumps({name: describe(each) for name, each in request.algorithms.items()}),
             "promises_safety": json.dumps([name for name, each in request.algorithms.items() if each.promises_safety]),
@@ -114,9 +116,6 @@ class Results:
             "lcmdp_jax_version": version("lcmdp_jax"),
             "jax_version": jax.__version__,
         }
-        if isinstance(problem, CMDP) and request.source.count == 1:
-            attributes |= {name: float(value) for name, value in problem.units._asdict().items()}
-        return attributes
 
 
 def check_names(request: Request) -> None:

@@ -11,7 +11,7 @@ from lcmdp_jax.files.versions import check_version
 from lcmdp_jax.sweeps import identity
 
 FORMAT_VERSION = 1
-_DERIVED = ("constraint.unit", "constraint.origin", "optimal_value")
+_DERIVED = (".unit", ".floor", ".lowest", ".origin", "optimal_value")
 
 
 class SavedProblems(NamedTuple):

@@ -14,6 +14,7 @@ from lcmdp_jax.contract.algorithm import Algorithm
 from lcmdp_jax.core.pytree import in_working_precision, stack
 from lcmdp_jax.core.random import instance_key
 from lcmdp_jax.problems.assumptions import check_values
+from lcmdp_jax.problems.cmdp import CMDP
 from lcmdp_jax.problems.protocols import Problem
 from lcmdp_jax.simulation.loop import checked_problem, optimum_of
 from lcmdp_jax.sweeps.identity import program_digest
@@ -45,7 +46,7 @@ def check_drawn(problems: Problem, seeds: np.ndarray, algorithms: Iterable[Algor
 
 def _own_settings(problem: Problem) -> list[str]:
     kind = problem.constraint.kind
-    return ["noise"] if kind == "step_limit" else [kind, "noise"]
+    return [kind, "noise"] if kind in ("threshold", "budget") else ["noise"]
 
 
 def _adjust(problem: Problem, settings: Settings) -> Instance:
@@ -69,9 +70,15 @@ class Listed:
     def __init__(self, problems: Sequence[Problem], has_dimension: bool) -> None:
         if not problems:
             raise ValueError("cmdp is an empty list; give at least one problem")
+        self.labels = getattr(problems[0], "labels", None)
+        if any(getattr(problem, "labels", None) != self.labels for problem in problems):
+            raise ValueError("the problems of the list have different labels, so sweep them separately")
+        problems = [*map(checked_problem, problems)]
         for problem in problems:
-            checked_problem(problem)
             check_values(problem)
+        kernels = [_outline(getattr(problem, "kernel", None)) for problem in problems]
+        keeps_sparse = all(kernel == kernels[0] for kernel in kernels)
+        problems = [_in_common_form(problem, keeps_sparse) for problem in problems]
         first = _outline(problems[0])
         for index, problem in enumerate(problems):
             if (outline := _outline(problem)) != first:
@@ -90,7 +97,9 @@ class Listed:
         return {"cmdp": list(self.samples) if self.has_dimension else self.samples[0]}
 
     def with_problems(self, named: dict[str, Any]) -> "Listed":
-        return Listed(named["cmdp"] if self.has_dimension else [named["cmdp"]], self.has_dimension)
+        saved = Listed(named["cmdp"] if self.has_dimension else [named["cmdp"]], self.has_dimension)
+        saved.labels = self.labels
+        return saved
 
     def shared(self, index: int, settings: Settings) -> Instance:
         return self._instance(index, tuple(settings.items()))
@@ -107,7 +116,7 @@ class Drawn:
     def __init__(self, draw: Callable[..., Problem]) -> None:
         # One call on the host runs the input checks that tracing skips.
         sample = draw(instance_key(0))
-        checked_problem(sample)
+        self.labels, sample = getattr(sample, "labels", None), _in_common_form(checked_problem(sample))
         self.samples, self.draw = [sample], draw
         parameters = inspect.signature(draw).parameters
         self._keywords = tuple(name for name, parameter in parameters.items() if isinstance(parameter.default, float))
@@ -136,6 +145,7 @@ def _version(draw: Callable[..., Problem], *keywords: str) -> str:
 def _draw(draw: Any, keywords: tuple[str, ...], seed: Any, settings: Settings) -> tuple[Problem, Settings]:
     """Return a seed's problem, and the settings that the function does not take."""
     problem = draw(instance_key(seed), **{name: value for name, value in settings.items() if name in keywords})
+    problem = _in_common_form(checked_problem(problem))
     return problem, {name: value for name, value in settings.items() if name not in keywords}
 
 
@@ -148,7 +158,14 @@ def _draw_compiled(draw: Any, keywords: tuple[str, ...], version: str, seeds: An
     return jax.lax.map(one, (seeds, settings), batch_size=None if jax.default_backend() == "cpu" else len(seeds))
 
 
-def _outline(problem: Problem) -> dict[str, Any]:
+def _in_common_form(problem: Problem, keeps_sparse: bool = False) -> Problem:
+    """Return a form in which problems of one size can be stacked. Sparse ones can only if their entries are alike."""
+    if not isinstance(problem, CMDP):
+        return problem
+    return (problem if keeps_sparse else problem.dense()).expanded()
+
+
+def _outline(problem: Any) -> dict[str, Any]:
     leaves, structure = jax.tree.flatten_with_path(problem)
     return {jax.tree_util.keystr(path)[1:]: np.shape(leaf) for path, leaf in leaves} | {"structure": structure}
 

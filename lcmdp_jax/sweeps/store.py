@@ -62,7 +62,8 @@ class Store:
         self.manifest = {"settings": settings, "code": self.code, "draw": draw, "unfinished": _NOTHING} | stored
         if stored.get("format_version") == 1:
             self.manifest["settings"] = migration.upgraded_settings(stored["settings"], request)
-        self._refuse(difference("", self.manifest["settings"], settings))
+        if changed := difference("", self.manifest["settings"], settings):
+            self._refuse(changed, _how_to_match(self.manifest["settings"]["algorithms"], settings["algorithms"]))
         if stored.get("format_version") == 1:
             self._refuse(migration.obstacle(stored["settings"], request))
         for name, code in codes.items():
@@ -109,9 +110,9 @@ class Store:
         """Load a tile of every algorithm, which raises if it was run on other problems."""
         return [self.load(request, name, tile, problems) for name in request.algorithms]
 
-    def _refuse(self, reason: str | None) -> None:
+    def _refuse(self, reason: str | None, fix: str = "") -> None:
         if reason:
-            raise ValueError(f"{self.folder} holds a different study: {reason}; {ELSEWHERE}")
+            raise ValueError(f"{self.folder} holds a different study: {reason}; {fix}{ELSEWHERE}")
 
     def commit(self, request: Request, batches: list[Batch], recorded: np.ndarray) -> None:
         """Record a request before any of it is run."""
@@ -198,6 +199,17 @@ def _settings(request: Request) -> dict[str, Any]:
         "precision": str(jax.numpy.zeros(()).dtype),
     }
     return json.loads(json.dumps(settings))
+
+
+def _how_to_match(stored: dict[str, Any], asked: dict[str, Any]) -> str:
+    """Name the plain settings that a study has, and that this call left to their defaults."""
+    wanted = [
+        f"{setting}={value!r} to {name}"
+        for name in filter(asked.__contains__, stored)
+        for setting, value in stored[name].items()
+        if isinstance(value, int | float) and asked[name].get(setting, value) is None
+    ]
+    return f"pass {' and '.join(wanted)}, or " if wanted else ""
 
 
 def _extent(request: Request) -> dict[str, int]:

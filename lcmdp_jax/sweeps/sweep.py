@@ -126,7 +126,10 @@ def _warn(data: xr.Dataset, request: Request) -> None:
     infeasible = data.infeasible.broadcast_like(data.failed)
     for runs, what in (
         (infeasible, "were skipped, because the safe policy does not meet their limit; see `infeasible`"),
-        (data.failed & ~infeasible, "failed on a NaN, or on a policy that is no distribution; see `failed`"),
+        (
+            data.failed & ~infeasible,
+            "failed on a NaN, or on a policy that is no distribution over the available actions; see `failed`",
+        ),
         (stayed, "never left the safe policy; they need more episodes, or a problem with more slack"),
     ):
         if count := int(runs.sum()):
