@@ -110,7 +110,7 @@ def budget_curve(curve: pd.DataFrame) -> Figure:
     limit, figure = curve.columns[0], plt.figure(figsize=(5.5, 4.8), layout="constrained")
     curve, (above, below) = curve.sort_values(limit), figure.subplots(2, sharex=True, height_ratios=(3, 2))
     above.plot(curve[limit], curve.reward, ".-", color=_COLOURS[0])
-    below.plot(curve[limit], curve.price, ".-", color=_COLOURS[1], drawstyle="steps-mid")
+    below.plot(curve[limit], curve.price, ".-", color=_COLOURS[1], drawstyle="steps-mid", clip_on=False)
     above.set(ylabel="Best reward")
     below.set(xlabel=limit.capitalize(), ylabel=f"Price (reward per\nunit of {limit})", ylim=(0, None))
     for ax in (above, below):

@@ -275,7 +275,7 @@ def totals(own, policy):
 def best_reward(own):
     """Solve a `model` with HiGHS, in units of its greatest payoffs. An unavailable action is a cost that must be 0."""
     moves, start, payoffs = written_out(own)
-    sizes = abs(payoffs).max((1, 2, 3))
+    sizes = abs(payoffs).max((1, 2, 3)).clip(1e-30)
     reward, *costs = payoffs / sizes[:, None, None, None]
     barred = np.broadcast_to(1.0 - own.get("available", 1), reward.shape)
     limits = np.append(np.ravel(own.get("budget", [])) / sizes[1:], 0)

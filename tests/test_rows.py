@@ -79,7 +79,7 @@ def test_a_file_as_a_spreadsheet_saves_it_reads_as_a_clean_one(read, text):
         ("2000", '"2,5"', {}, "use one decimal mark throughout"),
         ("mend", "", {}, "action in line 6 is empty"),
         ("mend,new", "mend,nwe", {"horizon": 3}, "state 'nwe' can be reached, but has no rows"),
-        ("reward", "profit", {}, "no columns named 'reward'"),
+        ("reward", "profit", {}, "no column named 'reward'"),
         (",cost", ",expense", {}, "no column named 'cost'"),
         ("", "", {"budget": None}, "give a budget"),
         ("", "", {"budget": -1}, "no policy meets budget = -1"),

@@ -98,11 +98,11 @@ def many_actions(key: Array, *, actions: int = 16) -> CMDP:
     )
 
 
-def _opposed_linear(key: Array, features: Array, mu: Array, weights: Array, fraction: float) -> CMDP:
+def _opposed_linear(key: Array, features: Array, mu: Array, weights: Array, fraction: float, horizon: int) -> CMDP:
     """Utility that depends on the state alone, so that all of it has to be estimated."""
     state_key, reward_key = jax.random.split(key)
     good = (uniform(state_key, (len(features), 1)) < 0.5).at[0].set(True)
-    reward = linear_payoff(reward_key, weights, len(mu))
+    reward = linear_payoff(reward_key, weights, horizon)
     cmdp = linear_cmdp(
         features=features, mu=mu, reward=reward, utility=good * jnp.ones(features.shape[:2]), threshold=0.0
     )
@@ -116,17 +116,22 @@ def collinear_features(key: Array, *, states: int = 8, dim: int = 4, horizon: in
     weights, mu = dirichlet(feature_key, 0.3, (states, 3), dim), dirichlet(mu_key, 0.1, (horizon, dim), states)
     squeeze, centre = _log_uniform(squeeze_key, 0.01, 0.3), mu.mean(1, keepdims=True)
     features = (1 - squeeze) / dim + squeeze * weights
-    return _opposed_linear(rest_key, features, centre + (mu - centre) / squeeze, weights, 0.9)
+    return _opposed_linear(rest_key, features, centre + (mu - centre) / squeeze, weights, 0.9, horizon)
+
+
+def _signed(feature_key: Array, mu_key: Array, states: int, dim: int, steps: int) -> tuple[Array, Array, Array]:
+    """Return features of either sign, their `mu`, and the mixing weights behind them."""
+    weights, mu = dirichlet(feature_key, 0.3, (states, 3), dim), dirichlet(mu_key, 0.1, (steps, dim), states)
+    centre = mu.mean(1, keepdims=True)
+    features = jnp.concatenate([jnp.full((states, 3, 1), 0.5), 0.9 * (weights - 1 / dim)], -1)
+    return features, jnp.concatenate([2 * centre, (mu - centre) / 0.9], 1), weights
 
 
 @compiled
 def signed_features(key: Array, *, states: int = 8, dim: int = 4, horizon: int = 3) -> CMDP:
     """Features of either sign around a common point, so that estimates extrapolate, with negative weights."""
     feature_key, mu_key, rest_key = jax.random.split(key, 3)
-    weights, mu = dirichlet(feature_key, 0.3, (states, 3), dim), dirichlet(mu_key, 0.1, (horizon, dim), states)
-    centre = mu.mean(1, keepdims=True)
-    features = jnp.concatenate([jnp.full((states, 3, 1), 0.5), 0.9 * (weights - 1 / dim)], -1)
-    return _opposed_linear(rest_key, features, jnp.concatenate([2 * centre, (mu - centre) / 0.9], 1), weights, 0.9)
+    return _opposed_linear(rest_key, *_signed(feature_key, mu_key, states, dim, horizon), 0.9, horizon)
 
 
 @compiled
@@ -191,6 +196,50 @@ def chance_constraint(key: Array) -> CMDP:
     )
 
 
+@compiled
+def pooled_gambles(key: Array, *, horizon: int = 12, actions: int = 4) -> CMDP:
+    """The same gambles at every step, so that when steps are pooled, one lucky estimate misleads them all."""
+    risk_key, share_key = jax.random.split(key)
+    risk = _log_uniform(risk_key, 2e-3, 0.2)
+    fallen, moves = jnp.indices((2, actions))
+    falls, gambles = jnp.where(fallen == 1, 1, risk * (moves > 0)), (moves > 0) & (fallen == 0)
+    return tabular_cmdp(
+        transitions=jnp.stack([1 - falls, falls], -1),
+        reward=gambles,
+        cost=0 * falls,
+        terminal_cost=jnp.array([0.0, 1.0]),
+        budget=uniform(share_key, (), 0.5, 1.0) * (1 - (1 - risk) ** horizon),
+        horizon=horizon,
+    )
+
+
+@compiled
+def pooled_features(key: Array, *, states: int = 8, dim: int = 4, horizon: int = 4) -> CMDP:
+    """`signed_features` with one `mu`, so that the first step's estimates rest on samples from every state."""
+    feature_key, mu_key, rest_key = jax.random.split(key, 3)
+    features, mu, weights = _signed(feature_key, mu_key, states, dim, 1)
+    return _opposed_linear(rest_key, features, mu[0], weights, 0.9, horizon)
+
+
+@compiled
+def own_units(key: Array, *, states: int = 4, horizon: int = 4) -> CMDP:
+    """Discounted money of either sign, with a bill at the end, and actions that are not always available."""
+    keys, pair = jax.random.split(key, 7), (states, 3)
+    money, spending = _log_uniform(keys[0], 1e-4, 1e6, (2,))
+    cost = uniform(keys[1], pair, -0.3, 1)
+    cmdp = tabular_cmdp(
+        transitions=dirichlet(keys[2], 0.3, pair, states),
+        reward=money * (cost - uniform(keys[3], pair)),
+        cost=spending * cost,
+        terminal_cost=spending * uniform(keys[4], (states,), 0, 3),
+        available=(uniform(keys[5], pair) < 0.7).at[:, :2].set(True),
+        discount=uniform(keys[6], (), 0.7, 1),
+        budget=0.0,
+        horizon=horizon,
+    )
+    return cmdp.with_limit(0.3 * spending - cmdp.slack)
+
+
 FAMILIES: dict[str, Callable[[Array], CMDP]] = {
     family.__name__: family
     for family in (
@@ -206,5 +255,8 @@ FAMILIES: dict[str, Callable[[Array], CMDP]] = {
         many_features,
         small_budget,
         chance_constraint,
+        pooled_gambles,
+        pooled_features,
+        own_units,
     )
 }

@@ -104,7 +104,7 @@ class _Axis(NamedTuple):
 
 def _text(label: Any) -> str:
     """Spell a label in one way, whether it came as text, an integer or a float."""
-    text = "" if pd.isna(label) is True else unicodedata.normalize("NFC", str(label)).strip()
+    text = "" if pd.isna(label) is True else " ".join(unicodedata.normalize("NFC", str(label)).split())
     return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(text)) else text
 
 
@@ -179,10 +179,10 @@ def _known_columns(cells: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
     costs = [name for name in names if name == "cost" or name.startswith("cost_")]
     known = [*_REQUIRED, *costs, *["step"] * ("step" in names)]
     for name in known:
-        if names.count(name) != 1:
+        if (count := names.count(name)) != 1:
             found = f"its columns are {', '.join(map(str, cells.columns))}"
             raise ValueError(
-                f"the table has {names.count(name) or 'no'} columns named {name!r}, but needs one; {found}"
+                f"the table has {f'{count} columns' if count else 'no column'} named {name!r}, but needs one; {found}"
             )
     cells = cells.set_axis(names, axis=1)[known]
     is_empty = np.ones(len(cells), bool)
