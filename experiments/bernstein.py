@@ -104,6 +104,21 @@ def prior() -> None:
     show("64 runs on many_features", rows)
 
 
-for part in (regret, calibration, audit, others, prior):
+def pooling() -> None:
+    rows, learners = [], {"apart": lc.BernsteinOPSE(pool_steps=False), "pooled": lc.BernsteinOPSE()}
+    for build in (lc.envs.media, lc.envs.inventory, lc.envs.ring, lc.envs.job_scheduling):
+        final = sweep(learners | {"safe": lc.AlwaysSafe()}, build(), seeds=32, episodes=10_000).isel(episode=-1)
+        regret = final.regret.mean("seed").to_series()
+        rows.append(
+            {
+                "environment": build.__name__,
+                **(regret[list(learners)] / regret["safe"]),
+                "unsafe episodes": int(final.unsafe_episodes.sum()),
+            }
+        )
+    show("Regret over AlwaysSafe's", rows)
+
+
+for part in (pooling, regret, calibration, audit, others, prior):
     if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
         part()

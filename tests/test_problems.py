@@ -60,8 +60,10 @@ def test_bad_features_are_named():
 def test_rounding_and_zero_slack_are_accepted():
     arrays = reference.table(states=300, horizon=2, fraction=1.0)
     rows = arrays["transitions"].astype(np.float32)
+    arrays["reward"][0, 1] = arrays["utility"][0, 1] = [1 + 5e-7, -5e-7, 0.5]
     cmdp = lc.tabular_cmdp(**arrays | {"transitions": rows / rows.sum(-1, keepdims=True)})
     assert 0 <= cmdp.slack < 1e-6
+    assert (cmdp.objective.floor, cmdp.objective.unit, cmdp.constraint.unit) == (0, 1, 1)
 
 
 def test_stationary_arrays_hold_at_every_step():

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from lcmdp_jax.core.checks import RANGE_TOLERANCE
 from lcmdp_jax.core.pytree import Frozen, static
 
 Kind = Literal["threshold", "budget", "step_limit", "none"]
@@ -64,7 +65,9 @@ class Constraint(Frozen):
         if terminal is not None:
             low, high = jnp.minimum(low, terminal.min(-1)), jnp.maximum(high, terminal.max(-1))
         lowest = jnp.minimum(low, 0)
-        fraction, exponent = jnp.frexp(jnp.maximum(high, 0) - lowest)
+        # A utility that rounding took just past the top of its range harms no certificate, and keeps that range.
+        width = (jnp.maximum(high, 0) - lowest) * (1 - 2 * RANGE_TOLERANCE * (kind == "threshold"))
+        fraction, exponent = jnp.frexp(width)
         return cls(
             payoff=payoff,
             terminal=terminal,

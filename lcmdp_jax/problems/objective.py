@@ -5,6 +5,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array
 
+from lcmdp_jax.core.checks import RANGE_TOLERANCE
 from lcmdp_jax.core.pytree import Frozen
 
 _FAINTEST = 0.01  # the searches' tolerances suit rewards in [0, 1] whose greatest is at least this
@@ -30,7 +31,8 @@ class Objective(Frozen):
         """Measure a reward. One that is None is taken to lie between the `extremes`."""
         known = jnp.asarray(extremes, float) if payoff is None else payoff
         low, high, at_end = known.min(), known.max(), 0 if terminal is None else jnp.ptp(terminal)
-        fits = (low >= 0) & (high <= 1) & (at_end <= 1) & (jnp.maximum(high, at_end) >= _FAINTEST)
+        top = jnp.maximum(high, at_end)
+        fits = (low >= -RANGE_TOLERANCE * top) & (top <= 1 + RANGE_TOLERANCE) & (top >= _FAINTEST)
         width = jnp.maximum(high - low, at_end)
         floor, unit = jnp.where(fits, 0, low), jnp.where(fits | (width == 0), 1, width)
         return cls(payoff=payoff, terminal=terminal, floor=floor, unit=unit)
