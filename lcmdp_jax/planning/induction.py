@@ -10,13 +10,17 @@ from jaxtyping import Float
 from lcmdp_jax._xla.compiler import store, store_in_order
 from lcmdp_jax._xla.folds import fold, reduced, slicer
 from lcmdp_jax.core.horizon import Step, forward
+from lcmdp_jax.core.products import weighted_sum
 from lcmdp_jax.core.pytree import select
 from lcmdp_jax.planning import vertices
 from lcmdp_jax.problems.cmdp import CMDP
+from lcmdp_jax.problems.kernels import Kernel, TableKernel
 from lcmdp_jax.problems.policies import Plan, rule_at
+from lcmdp_jax.problems.sparse import SparseKernel
 from lcmdp_jax.problems.task import start_distribution
 
 REWARD, SAFETY, EVERY_PAYOFF = slice(0, 1), slice(1, None), slice(None)
+_MOST_ONE_BY_ONE = 4  # payoffs; with more, one matrix product wins
 
 Furthest = Callable[[Any], tuple[Float[Array, " payoffs"], Plan]]
 
@@ -33,12 +37,13 @@ def induction(cmdp: CMDP, wanted: slice = EVERY_PAYOFF) -> Furthest:
     # With the states last, every sum and comparison vectorises.
     payoffs = store_in_order(jnp.stack(jnp.broadcast_arrays(*tables)).swapaxes(-1, -2))
     available = None if cmdp.available is None else store_in_order(cmdp.available.swapaxes(-1, -2))
+    expect = _by_action(cmdp.kernel, len(tables))
     order = jnp.arange(cmdp.actions, dtype=float)[:, None]  # floats are stored faster than integers
 
     def furthest(weights: Any) -> tuple[Array, Plan]:
         def backup(step: Step, following: Array) -> tuple[Array, Array]:
             q = step.take_step(payoffs, 1)
-            q = q if step.is_last else store(q + cmdp.to_come(step, following).swapaxes(-1, -2))
+            q = q if step.is_last else store(q + cmdp.one_step_earlier(expect(step, following)))
             keys = (
                 *_merits(q, weights, None if available is None else step.take_step(available)),
                 jnp.broadcast_to(order, q[0].shape),
@@ -52,6 +57,19 @@ def induction(cmdp: CMDP, wanted: slice = EVERY_PAYOFF) -> Furthest:
         return totals, Plan(actions)
 
     return furthest
+
+
+def _by_action(
+    kernel: Kernel, payoffs: int
+) -> Callable[[Step, Float[Array, "payoffs S"]], Float[Array, "payoffs A S"]]:
+    """Return the kernel's `expect`, with the states last, in the form that XLA runs fastest."""
+    if isinstance(kernel, SparseKernel) or payoffs > _MOST_ONE_BY_ONE:
+        return lambda step, values: kernel.expect(step, values).swapaxes(-1, -2)
+    if not isinstance(kernel, TableKernel) or kernel.steps > 1:
+        return lambda step, values: jnp.stack([kernel.expect(step, each).T for each in values])
+    # A table that is read at every step repays turning it, so that each next state's probabilities lie together.
+    columns = store_in_order(kernel.probabilities[0].T)
+    return lambda _, values: jnp.stack([weighted_sum(each, columns) for each in values])
 
 
 def _merits(q: Float[Array, "payoffs A S"], weights: Any, available: Any) -> tuple[Array, ...]:

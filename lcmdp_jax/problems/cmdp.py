@@ -115,10 +115,8 @@ class CMDP(Tabulated):
             return self
         return self.replace_unchecked(kernel=TableKernel(self.kernel.mu.reshape(-1, *self.shape[1:], self.states)))
 
-    def to_come(self, step: Step, following: Float[Array, "*M S"]) -> Float[Array, "*M S A"]:
-        """Return what the next step's values are worth at this one."""
-        mean = self.kernel.expect(step, following)
-        return mean if self.discount is None else self.discount * mean
+    def one_step_earlier(self, values: Array) -> Array:
+        return values if self.discount is None else self.discount * values
 
     def terminal_values(self) -> list[Array]:
         """Return the reward and the safety with which an episode ends."""
@@ -131,7 +129,8 @@ class CMDP(Tabulated):
         rule, own = rule_at(step, policy, self.actions), self.constraint
         q_values = [step.take_step_and_states(self.objective.payoff), own.safety(step.take_step_and_states(own.payoff))]
         if not step.is_last:
-            q_values = [q + self.to_come(step, v) for q, v in zip(q_values, following, strict=True)]
+            to_come = (self.one_step_earlier(self.kernel.expect(step, values)) for values in following)
+            q_values = [now + later for now, later in zip(q_values, to_come, strict=True)]
         reward, safety = (mean_under(rule, q) for q in q_values)
         if self.available is not None:
             rule = jnp.where(step.take_step_and_states(self.available) | (rule == 0), rule, jnp.nan)
