@@ -1,7 +1,6 @@
 """What the experiments share. Each script prints Markdown tables, and saves its figure under docs/figures."""
 
 import multiprocessing
-import resource
 import time
 import warnings
 from collections.abc import Callable
@@ -37,7 +36,8 @@ def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """Unlike `ru_maxrss`, this does not count what a parent process held."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
 def show(title: str, rows: list[dict[str, Any]]) -> None:

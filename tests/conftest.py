@@ -42,8 +42,8 @@ def _release_programs():
 @pytest.fixture
 def always_sparse(monkeypatch):
     """Hold even a small or full table as a sparse matrix."""
-    monkeypatch.setattr("lcmdp_jax.construct.transitions._FEWEST_FOR_SPARSE", 0)
-    monkeypatch.setattr("lcmdp_jax.construct.transitions._DENSEST_FOR_SPARSE", 1)
+    monkeypatch.setattr("lcmdp_jax.construct.layouts._FEWEST_FOR_SPARSE", 0)
+    monkeypatch.setattr("lcmdp_jax.construct.layouts._DENSEST_FOR_SPARSE", 1)
 
 
 @pytest.fixture(autouse=True)

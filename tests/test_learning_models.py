@@ -88,6 +88,13 @@ def test_a_task_is_pooled_only_if_it_is_said_to_be_stationary():
         lc.OPSE(pool_steps=True).init(task.replace(stationary=False))
 
 
+def test_replacing_a_range_keeps_the_default_noise_in_proportion():
+    task = lc.Task(**TASK, max_cost=100, reward_range=(0, 4))
+    assert (task.noise, task.replace(reward_range=(0, 50)).noise) == (2, 25)
+    with pytest.raises(ValueError, match="available cannot be replaced"):
+        task.replace(available=np.ones((2, 2)))
+
+
 def test_observed_payoffs_are_in_the_users_units():
     learner, episode = lc.OPSE(learn_payoffs=True), lc.Trajectory([0, 1, 1], [1, 0])
     on_transitions = np.zeros((2, 2, 2))
@@ -99,7 +106,7 @@ def test_observed_payoffs_are_in_the_users_units():
         state = learner.init(task)
         sums = learner.update(task, state, seen).estimator.payoff_sums.value[:, 0, 0, 1]
         assert (sums[0], -task.constraint.from_share(sums[1])) == pytest.approx((1, 60))
-        assert task.replace(budget=100).objective.unit == 80
+        assert (task.replace(budget=100).objective.unit, task.noise) == (80, 40)
 
 
 @pytest.mark.parametrize(

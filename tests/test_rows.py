@@ -108,7 +108,7 @@ def test_rounded_rows_and_absorbing_states(read):
     assert set(lc.policy_table(cmdp, best.policy).state) == {1}
 
 
-def test_shuffled_rows_with_steps_and_named_costs_agree_with_highs():
+def test_shuffled_rows_with_steps_and_named_costs_agree_with_highs(tmp_path):
     own = reference.model(0, 50.0, 2, ("steps", "available", "transition_reward", "transition_cost", "discount"))
     place = np.nonzero(own["transitions"] * own["available"][..., None])
     costs = own["cost"][:, *place[:3]] + own["transition_cost"][:, *place]
@@ -125,6 +125,10 @@ def test_shuffled_rows_with_steps_and_named_costs_agree_with_highs():
     best = lc.solve(cmdp)
     assert best.reward == pytest.approx(reference.best_reward(own), abs=1e-3)
     assert (cmdp.labels.steps[0], cmdp.labels.constraints) == (2030, ("fuel", "co2"))
+    data = reference.sweep(lc.AlwaysSafe(), cmdp, seeds=1, episodes=2)
+    lc.export_csv(data, tmp_path / "results.csv")
+    assert pd.read_csv(tmp_path / "results.csv").constraint.tolist() == ["fuel", "co2"] * 2
+    assert lc.summary(data).violation.item() == 0
     curve = lc.budget_curve(cmdp, [1.1 * budget["CO2"]], constraint="co2")
     assert curve.reward[0] == pytest.approx(reference.best_reward(own | {"budget": own["budget"] * [1, 1.1]}), abs=1e-3)
 

@@ -1,13 +1,14 @@
 """The checking constructors of problems whose states are listed."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lcmdp_jax.construct.transitions import Rows, as_distributions, is_sparse, kernel_of, mean_payoff, read_rows
+from lcmdp_jax.construct.layouts import Rows, read_rows
+from lcmdp_jax.construct.payoffs import with_mean_payoffs
+from lcmdp_jax.construct.transitions import as_distributions, kernel_of
 from lcmdp_jax.core import checks
 from lcmdp_jax.core.pytree import is_concrete
 from lcmdp_jax.planning.exact import safest_policy
@@ -75,7 +76,7 @@ def tabular_cmdp(
     rows = read_rows(names[0], given[names[0]], by_action)
     mask = _mask(given, rows)
     moves = as_distributions(rows, mask)
-    given |= _with_mean_payoffs(given, lambda: moves, mask, by_action)
+    given |= with_mean_payoffs(given, lambda: moves, mask, by_action)
     terms = read_terms(given, rows.shape[-2:], {rows.name: rows.steps})
     return _assemble(kernel_of(moves, terms.horizon), terms)
 
@@ -114,16 +115,14 @@ def linear_cmdp(
         raise ValueError(f"mu has shape {mu.shape}, but needs (H, {dim}, {states}), or ({dim}, {states}) if stationary")
     rows = Rows("mu", None, (*mu.shape[:-2], states, actions))
     if tables.is_one_hot(features):
-        return tabular_cmdp(
-            transitions=mu.reshape(*rows.shape, states),
-            **{name: x for name, x in given.items() if name not in ("features", "mu")},
-        )
+        del given["features"], given["mu"]
+        return tabular_cmdp(transitions=mu.reshape(*rows.shape, states), **given)
     mask = _mask(given, rows)
     features = tables.with_stand_ins(features, mask)
     kernel = LinearKernel(features, mu.reshape(-1, dim, states))
     if is_concrete(kernel):
         _check_product(kernel.features, kernel.mu)
-    given |= _with_mean_payoffs(given, lambda: rows._replace(table=features @ mu[..., None, :, :]), mask)
+    given |= with_mean_payoffs(given, lambda: rows._replace(table=features @ mu[..., None, :, :]), mask)
     return _assemble(kernel, read_terms(given, (states, actions), {"mu": rows.steps}))
 
 
@@ -155,43 +154,6 @@ def _mask(given: dict[str, Any], rows: Rows) -> Any:
     return tables.availability(table)
 
 
-def _with_mean_payoffs(
-    given: dict[str, Any], moves: Callable[[], Rows], mask: Any, by_action: bool = False
-) -> dict[str, Any]:
-    """Return the reward and the cost, with the means of those on transitions added."""
-    if given["reward"] is None and given["transition_reward"] is None:
-        raise ValueError("the problem has no reward; pass reward=, as [S, A], or transition_reward=")
-    if given["transition_cost"] is not None and given["budget"] is None:
-        raise ValueError("transition_cost counts against a budget; pass budget= too")
-    names = [name for name in ("reward", "cost") if given[f"transition_{name}"] is not None]
-    return {name: _whole_payoff(name, given, moves(), mask, by_action) for name in names}
-
-
-def _whole_payoff(name: str, given: dict[str, Any], moves: Rows, mask: Any, by_action: bool) -> Any:
-    argument, pair = f"transition_{name}", moves.shape[-2:]
-    value, axes = given[argument], np.shape(given["budget"]) if name == "cost" else ()
-    if axes and (is_sparse(value) or not hasattr(value, "__len__") or len(value) != axes[0]):
-        raise ValueError(f"budget has {axes[0]} limits, so {argument} must be a list of as many")
-    named = {f"{argument}[{index}]": part for index, part in enumerate(value)} if axes else {argument: value}
-    parts = [read_rows(label, part, by_action, like=moves) for label, part in named.items()]
-    base = (
-        np.zeros((*axes, *pair))
-        if given[name] is None
-        else tables.shaped(name, given[name], pair, axes, given["horizon"])
-    )
-    lengths = {part.name: part.steps for part in (moves, *parts)} | {
-        name: base.shape[-3] if base.ndim > len(axes) + 2 else None
-    }
-    if has_steps := any(lengths.values()):
-        tables.find_horizon(
-            given["horizon"], lengths | {"available": len(mask) if mask is not None and len(mask) > 1 else None}
-        )
-    means = [mean_payoff(moves, part, mask).reshape(-1, *pair) for part in parts]
-    library: Any = np if is_concrete(base, means) else jnp
-    total = library.stack(library.broadcast_arrays(*means)) + base.reshape(len(parts), -1, *pair)
-    return total.reshape(*axes, *total.shape[1 if has_steps else 2 :])
-
-
 def _assemble(kernel: Kernel, terms: Terms) -> CMDP:
     if not is_concrete(kernel):  # it has yet to be computed
         entries = sum(part.size for part in jax.tree.leaves(kernel))
@@ -216,9 +178,8 @@ def _completed(kernel: Kernel, terms: Terms) -> dict[str, Any]:
 def _default_safe_policy(cmdp: CMDP) -> Any:
     own = cmdp.constraint
     if own.kind == "none":
-        return policies.uniform(
-            cmdp.available, (1, *cmdp.shape[1:]) if cmdp.available is None else cmdp.available.shape
-        )
+        steps = 1 if cmdp.available is None else len(cmdp.available)
+        return policies.uniform(cmdp.available, (steps, *cmdp.shape[1:]))
     safest = safest_policy(cmdp)
     if own.kind != "step_limit":
         return safest

@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from lcmdp_jax.construct.layouts import by_step
 from lcmdp_jax.construct.listed import InfeasibleError, linear_cmdp, tabular_cmdp
-from lcmdp_jax.construct.transitions import by_step
 from lcmdp_jax.core import checks
 from lcmdp_jax.files.arrays import read_arrays, write_arrays
 from lcmdp_jax.files.paths import Location, destination, located

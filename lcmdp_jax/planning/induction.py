@@ -44,14 +44,11 @@ def induction(cmdp: CMDP, wanted: slice = EVERY_PAYOFF) -> Furthest:
         def backup(step: Step, following: Array) -> tuple[Array, Array]:
             q = step.take_step(payoffs, 1)
             q = q if step.is_last else store(q + cmdp.one_step_earlier(expect(step, following)))
-            keys = (
-                *_merits(q, weights, None if available is None else step.take_step(available)),
-                jnp.broadcast_to(order, q[0].shape),
-            )
-            actions = store(fold(_better, cmdp.actions, slicer(keys, 0), 0)[-1])
-            return reduced(lax.add, q * (order == actions)[None], 1)[:, 0], actions[0].astype(
-                Plan.index_type(cmdp.actions)
-            )
+            merits = _merits(q, weights, None if available is None else step.take_step(available))
+            ranked = slicer((*merits, jnp.broadcast_to(order, q[0].shape)), 0)
+            actions = store(fold(_better, cmdp.actions, ranked, 0)[-1])
+            values = reduced(lax.add, q * (order == actions)[None], 1)[:, 0]
+            return values, actions[0].astype(Plan.index_type(cmdp.actions))
 
         totals, actions = cmdp.backward_from_start(backup, terminal)
         return totals, Plan(actions)

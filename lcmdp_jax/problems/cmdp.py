@@ -102,6 +102,7 @@ class CMDP(Tabulated):
 
     def expanded(self) -> Self:
         """Give the payoffs and the safe policy every step, so that problems of one size have one structure."""
+        tables.refuse_if_too_large(self.shape, self.constraint.count)
         payoffs: dict[str, Any] = {"objective": self.objective, "constraint": self.constraint}
         return self.replace_unchecked(
             **{name: part.replace(payoff=self._at_every_step(part.payoff)) for name, part in payoffs.items()},

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from lcmdp_jax.core import checks
 from lcmdp_jax.core.horizon import Step
 from lcmdp_jax.core.numerics import indicator
-from lcmdp_jax.core.pytree import static
+from lcmdp_jax.core.pytree import is_concrete, static
 from lcmdp_jax.problems import policies, tables
 from lcmdp_jax.problems.constraint import Constraint
 from lcmdp_jax.problems.observations import OnTransitions, check_episode, stated_extremes
@@ -133,8 +133,14 @@ class Task(Tabulated):
         arguments |= {"stationary": self.stationary, "max_cost": self.max_cost, "reward_range": None}
         if objective.payoff is None and "reward" not in changes and "transition_reward" not in arguments:
             arguments["reward_range"] = jnp.stack([objective.floor, objective.floor + objective.unit])
+        if is_concrete(self) and self.noise == BOUNDED_NOISE * noise_unit(objective, own):
+            arguments["noise"] = None  # the default follows the ranges
+        # The entries of unavailable actions were dropped, and a pair's payoff was added to those of its transitions.
+        lost = {"available", *(name for name in ("reward", "cost") if f"transition_{name}" in arguments)}
         for name in changes:
             checks.known_name("argument of this task", name, arguments)
+            if name in lost:
+                raise ValueError(f"{name} cannot be replaced in this task; build it again")
         causes = {own.payoff_name, "safe_policy", "initial_state", "horizon", "step_limit", "discount"}
         arguments["slack"] = following_slack(own, self.slack, changes, causes | {"terminal_cost", "transition_cost"})
         if "features" in changes:
