@@ -75,6 +75,11 @@ def test_pooled_steps_are_one_regression(is_table):
         np.testing.assert_allclose([stage.bonus, stage.predict(stage.fit(values))], [beta, kernel @ values], atol=1e-5)
 
 
+def test_many_pooled_gambles_are_no_less_safe_than_one():
+    found = lc.audit(lc.BernsteinOPSE(delta=0.02), lc.envs.hard.many_actions, seeds=512, episodes=2000, progress=False)
+    assert found.unsafe_share.item() < 0.035  # with no allowance for their number, it is 0.11
+
+
 TASK = {"budget": 90, "safe_policy": [[1, 0], [1, 0]], "slack": 90, "horizon": 2}
 KNOWN = {"reward": [[5, 70], [0, 0]], "cost": [[0, 60], [0, 40]]}
 

@@ -83,7 +83,9 @@ class BernsteinOPSE(SoftmaxLearner):
         )
 
     def resolve(self, task: AnyTask) -> Self:
-        scales, log = Scales.from_task(task), jnp.log(3 / self.delta)
+        # Pooling gives data to every action, not only to those that a step favours, and the luckiest is then played.
+        contenders = max((task.actions - 1) / 2, 1) if self.pools(task) else 1
+        scales, log = Scales.from_task(task), jnp.log(3 * contenders / self.delta)
         return self.with_defaults(
             z=jnp.sqrt(2 * log),
             c=log,

@@ -74,11 +74,14 @@ class SoftmaxLearner(Algorithm[AnyTask, LearnerState]):
 
     def init(self, task: AnyTask) -> LearnerState:
         if self.estimator is None:
-            pools = self.pools_by_default and task.stationary if self.pool_steps is None else self.pool_steps
-            estimator = empty_estimator(task, self.learn_payoffs, self.planned_episodes, pools)
+            estimator = empty_estimator(task, self.learn_payoffs, self.planned_episodes, self.pools(task))
         else:
             estimator = self.estimator(task)
         return LearnerState(estimator, self._search(task).init(task.constraint.limit))
+
+    def pools(self, task: AnyTask) -> bool:
+        """Whether the steps of this task share their data."""
+        return self.pools_by_default and task.stationary if self.pool_steps is None else self.pool_steps
 
     def update(self, task: AnyTask, state: LearnerState, trajectory: Trajectory) -> LearnerState:
         return state._replace(estimator=state.estimator.update(task, trajectory))

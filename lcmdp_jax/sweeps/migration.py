@@ -31,19 +31,16 @@ def upgraded_settings(settings: dict[str, Any], request: Request) -> dict[str, A
         if name in algorithms and isinstance(algorithm, OPSE | BernsteinOPSE):
             mattered = prior_pull(task) and algorithms[name].get("c_u") is None
             algorithms[name] = algorithms[name] | {"c_prior": 0.0 if mattered else None}
-            would_pool = algorithm.pools_by_default and task.stationary
-            algorithms[name] |= {"pool_steps": False} if would_pool or algorithm.pool_steps is False else {}
+            if algorithm.pools(task) or algorithm.pool_steps is not None:
+                algorithms[name]["pool_steps"] = False
     return {name: value for name, value in settings.items() if name != "problem"} | {"algorithms": algorithms}
 
 
 def obstacle(settings: dict[str, Any], request: Request) -> str | None:
     """Say why a study cannot go on with this request, if it cannot."""
     source = request.source
-    problems = (
-        [checked_problem(source.draw(instance_key(seed))) for seed in range(4)]
-        if isinstance(source, Drawn)
-        else source.samples
-    )
+    given = [source.draw(instance_key(seed)) for seed in range(4)] if isinstance(source, Drawn) else source.samples
+    problems: list[Any] = [*map(checked_problem, given)]
     for problem in problems:
         unit, is_cost = np.asarray(problem.constraint.unit), problem.budget is not None
         rescaled = any(
