@@ -120,7 +120,7 @@ def highs(model: Model) -> Callable[[], float]:
 
 def fastest(call: Callable[[], Any], repeats: int = 4) -> tuple[float, Any]:
     times = []
-    while len(times) < repeats and sum(times) < 60:
+    while len(times) < repeats and sum(times) < 35:
         begun, result = time.perf_counter(), call()
         times.append(time.perf_counter() - begun)
     return min(times), result

@@ -75,6 +75,16 @@ def test_pooled_steps_are_one_regression(is_table):
         np.testing.assert_allclose([stage.bonus, stage.predict(stage.fit(values))], [beta, kernel @ values], atol=1e-5)
 
 
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_large_table_counts_every_visit(steps):
+    task = lc.Task(reward=np.ones((600, 1)), safe_policy=np.ones((600, 1)), horizon=3, stationary=True)
+    empty = lc.estimators.Counts.empty(task, last_arrival=True, pool_steps=steps == 1)
+    counts = jax.jit(type(empty).update)(empty, task, lc.Trajectory(np.array([7, 7, 7, 599]), np.zeros(3, int)))
+    expected = np.zeros((steps, 600, 1, 600), int)
+    np.add.at(expected, (np.arange(3) % steps, 7, 0, [7, 7, 599]), 1)
+    assert np.array_equal(counts.arrivals, expected)
+
+
 def test_many_pooled_gambles_are_no_less_safe_than_one():
     found = lc.audit(lc.BernsteinOPSE(delta=0.02), lc.envs.hard.many_actions, seeds=512, episodes=2000, progress=False)
     assert found.unsafe_share.item() < 0.035  # with no allowance for their number, it is 0.11

@@ -13,7 +13,7 @@ from lcmdp_jax.estimators.stage import Stage, known_of, observed_payoffs, split_
 from lcmdp_jax.problems.records import Trajectory
 from lcmdp_jax.problems.task import Task
 
-_LARGEST_MASK = 2**12  # entries
+_LARGEST_MASK = 2**18  # entries; a larger table is too large for a tile of runs
 
 
 class CountStage(Stage):
@@ -82,7 +82,7 @@ class Counts(NamedTuple):
 
 def _counted(table: Array, places: Int[Array, " H"]) -> Array:
     """Add 1 at each step's flat place in a table `[H or 1, ...]`."""
-    if table[:1].size > _LARGEST_MASK:
+    if table.size > _LARGEST_MASK:
         flat = table.reshape(len(table), -1)
         return flat.at[jnp.arange(len(places)) % len(table), places].add(1).reshape(table.shape)
     # Adding small masks costs no more than a backward pass, and vectorises across runs; a scatter would not.
