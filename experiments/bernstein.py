@@ -88,7 +88,9 @@ def prior() -> None:
     for learner, dim, episodes in ((lc.OPSE, 48, 10_000), (lc.OPSE, 128, 10_000), (lc.BernsteinOPSE, 512, 1000)):
         family = functools.partial(lc.envs.hard.many_features, dim=dim)
         without, default = (
-            lc.audit(learner(c_prior=c_prior), family, seeds=64, episodes=episodes, progress=False).iloc[0]
+            lc.audit(
+                learner(c_prior=c_prior, pool_steps=False), family, seeds=64, episodes=episodes, progress=False
+            ).iloc[0]
             for c_prior in (0, None)
         )
         rows.append(
